@@ -102,6 +102,7 @@ enum {
 typedef struct df_context {
     df_backend backend;
     uint32_t switches;
+    bool exact; /* keep 16-bit prompts on a GPU on the exact path too */
     /* Scratch memory of at least the size that the call's *_workspace query gives for the same
      * context and arguments. Its contents do not matter, before or after. */
     void *workspace;
