@@ -1,0 +1,147 @@
+/* `vf` as two AVX2 registers. See simd.h. */
+#ifndef DF_SIMD_AVX2_H
+#define DF_SIMD_AVX2_H
+
+#include <immintrin.h>
+
+enum { VF_REGISTERS = 8 };
+
+typedef struct vf {
+    __m256 low, high;
+} vf;
+
+DF_INLINE vf vf_splat(float x) { return (vf){_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+DF_INLINE vf vf_load(const float *p) { return (vf){_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }
+
+DF_INLINE void vf_store(float *p, vf x) {
+    _mm256_storeu_ps(p, x.low);
+    _mm256_storeu_ps(p + 8, x.high);
+}
+
+DF_INLINE vf vf_add(vf a, vf b) { return (vf){a.low + b.low, a.high + b.high}; }
+DF_INLINE vf vf_sub(vf a, vf b) { return (vf){a.low - b.low, a.high - b.high}; }
+DF_INLINE vf vf_mul(vf a, vf b) { return (vf){a.low * b.low, a.high * b.high}; }
+DF_INLINE vf vf_negate(vf x) { return (vf){-x.low, -x.high}; }
+DF_INLINE vf vf_reciprocal(vf x) { return (vf){1.0F / x.low, 1.0F / x.high}; }
+
+DF_INLINE vf vf_fma(vf a, vf b, vf c) {
+    return (vf){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+
+/* max and min give their second operand if either is NaN. */
+DF_INLINE vf vf_at_least(vf x, vf bound) {
+    return (vf){_mm256_max_ps(bound.low, x.low), _mm256_max_ps(bound.high, x.high)};
+}
+
+DF_INLINE vf vf_at_most(vf x, vf bound) {
+    return (vf){_mm256_min_ps(bound.low, x.low), _mm256_min_ps(bound.high, x.high)};
+}
+
+DF_INLINE __m256 shift_left(__m256i bits, int count) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(bits, count));
+}
+
+DF_INLINE vf vf_low_bits_as_exponent(vf x) {
+    return (vf){shift_left(_mm256_castps_si256(x.low), 23),
+                shift_left(_mm256_castps_si256(x.high), 23)};
+}
+
+DF_INLINE __m128i load_halves(const uint16_t *p) { return _mm_loadu_si128((const __m128i *)p); }
+
+DF_INLINE vf vf_load_bf16(const uint16_t *p) {
+    return (vf){shift_left(_mm256_cvtepu16_epi32(load_halves(p)), 16),
+                shift_left(_mm256_cvtepu16_epi32(load_halves(p + 8)), 16)};
+}
+
+DF_INLINE vf vf_load_f16(const uint16_t *p) {
+    return (vf){_mm256_cvtph_ps(load_halves(p)), _mm256_cvtph_ps(load_halves(p + 8))};
+}
+
+DF_INLINE __m256i round_to_bf16(__m256 x) {
+    const __m256i bits = _mm256_castps_si256(x);
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    const __m256i below_half = _mm256_set1_epi32(0x7FFF);
+    const __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, below_half));
+    const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(x, x, _CMP_UNORD_Q));
+    return _mm256_blendv_epi8(_mm256_srli_epi32(rounded, 16), below_half, is_nan);
+}
+
+DF_INLINE void vf_store_bf16(uint16_t *p, vf x) {
+    const __m256i packed = _mm256_packus_epi32(round_to_bf16(x.low), round_to_bf16(x.high));
+    _mm256_storeu_si256((__m256i *)p, _mm256_permute4x64_epi64(packed, 0xD8));
+}
+
+DF_INLINE void vf_store_f16(uint16_t *p, vf x) {
+    _mm_storeu_si128((__m128i *)p, _mm256_cvtps_ph(x.low, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128((__m128i *)(p + 8), _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/* Within each 128 bits: the two pair sums of a, then those of b. */
+DF_INLINE __m256 add_pairs(__m256 a, __m256 b) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+}
+
+DF_INLINE float vf_sum(vf x) {
+    const __m256 pairs = add_pairs(x.low, x.high);
+    const __m256 quads = add_pairs(pairs, pairs);
+    const __m128 halves = _mm256_castps256_ps128(quads) + _mm256_extractf128_ps(quads, 1);
+    return halves[0] + halves[1];
+}
+
+/* The sum of both 128-bit halves of a, then that of b. */
+DF_INLINE __m256 add_halves(__m256 a, __m256 b) {
+    return _mm256_blend_ps(a, b, 0xF0) + _mm256_permute2f128_ps(a, b, 0x21);
+}
+
+DF_INLINE __m256 sum_eight(const vf *v) {
+    __m256 low[2];
+    __m256 high[2];
+    for (int i = 0; i < 2; i++, v += 4) {
+        low[i] = add_pairs(add_pairs(v[0].low, v[1].low), add_pairs(v[2].low, v[3].low));
+        high[i] = add_pairs(add_pairs(v[0].high, v[1].high), add_pairs(v[2].high, v[3].high));
+    }
+    return add_halves(low[0], low[1]) + add_halves(high[0], high[1]);
+}
+
+DF_INLINE vf vf_sum_each(const vf *vectors) {
+    return (vf){sum_eight(vectors), sum_eight(vectors + 8)};
+}
+
+/* Transposes 4 x 4 within each 128 bits. */
+DF_INLINE void transpose_quads(__m256 x[4]) {
+    const __m256 a = _mm256_unpacklo_ps(x[0], x[1]);
+    const __m256 b = _mm256_unpackhi_ps(x[0], x[1]);
+    const __m256 c = _mm256_unpacklo_ps(x[2], x[3]);
+    const __m256 d = _mm256_unpackhi_ps(x[2], x[3]);
+    x[0] = _mm256_shuffle_ps(a, c, 0x44);
+    x[1] = _mm256_shuffle_ps(a, c, 0xEE);
+    x[2] = _mm256_shuffle_ps(b, d, 0x44);
+    x[3] = _mm256_shuffle_ps(b, d, 0xEE);
+}
+
+DF_INLINE void vf_load_columns(const float *p, int64_t stride, vf columns[4]) {
+    __m256 low[4];
+    __m256 high[4];
+    for (int i = 0; i < 4; i++) {
+        low[i] = _mm256_loadu2_m128(p + (i + 4) * stride, p + i * stride);
+        high[i] = _mm256_loadu2_m128(p + (i + 12) * stride, p + (i + 8) * stride);
+    }
+    transpose_quads(low);
+    transpose_quads(high);
+    for (int i = 0; i < 4; i++) {
+        columns[i] = (vf){low[i], high[i]};
+    }
+}
+
+DF_INLINE void vf_store_columns(float *p, int64_t stride, const vf columns[4]) {
+    __m256 low[4] = {columns[0].low, columns[1].low, columns[2].low, columns[3].low};
+    __m256 high[4] = {columns[0].high, columns[1].high, columns[2].high, columns[3].high};
+    transpose_quads(low);
+    transpose_quads(high);
+    for (int i = 0; i < 4; i++) {
+        _mm256_storeu2_m128(p + (i + 4) * stride, p + i * stride, low[i]);
+        _mm256_storeu2_m128(p + (i + 12) * stride, p + (i + 8) * stride, high[i]);
+    }
+}
+
+#endif

@@ -1,0 +1,17 @@
+/* Shares independent items among the context's threads. */
+#ifndef DF_THREADS_H
+#define DF_THREADS_H
+
+#include "deltafold.h"
+
+/* `worker` is below df_thread_count, and no two running tasks have the same. */
+typedef void df_item_task(const void *argument, int64_t item, int32_t worker);
+
+int32_t df_thread_count(const df_context *context);
+
+/* Runs every item once, in the exact path's floating-point mode. Each worker takes a range of
+ * items in order, then helps with the others' ranges. */
+void df_for_each_item(const df_context *context, int64_t items, df_item_task *task,
+                      const void *argument);
+
+#endif

@@ -1,0 +1,73 @@
+// Launching and listing kernels.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+
+#include "error.h"
+
+namespace df {
+
+struct Device {
+    int ordinal;
+    int major; // of the compute capability that the kernels were compiled for
+    int multiprocessors;
+    int max_shared_bytes; // a block
+    uint32_t *fault;      // the library's own word
+};
+
+// The calling thread's device, once df_cuda_check has passed.
+const Device &current_device();
+
+inline uint32_t *fault_word(const df_context *context) {
+    return context->fault ? context->fault : current_device().fault;
+}
+
+inline bool uses_clusters(const df_context *context) {
+    return current_device().major >= 9 && !(context->switches & DF_NO_CLUSTERS);
+}
+
+df_status cuda_status(cudaError_t error, const char *doing);
+
+struct Geometry {
+    dim3 grid;
+    int threads;
+    int shared_bytes = 0;
+    int cluster = 1; // blocks, along x
+};
+
+// A __global__ function. Define one at namespace scope for each, and df_cuda_kernel_info lists it.
+// Every kernel calls wait_for_earlier_kernels, because it may start before they end.
+class Kernel {
+  public:
+    template <class... Parameters>
+    Kernel(const char *name, void (*function)(Parameters...), int typical_shared_bytes = 0) noexcept
+        : name_(name), function_(reinterpret_cast<const void *>(function)),
+          typical_shared_bytes_(typical_shared_bytes) {
+        enlist();
+    }
+
+    // The arguments must have exactly the types of the function's parameters.
+    template <class... Arguments>
+    df_status launch(const df_context *context, const Geometry &geometry,
+                     const Arguments &...arguments) {
+        void *pointers[] = {const_cast<Arguments *>(&arguments)...};
+        return enqueue(context, geometry, pointers);
+    }
+
+    df_status describe(df_kernel_info *info) const;
+    const Kernel *next() const { return next_; }
+
+  private:
+    void enlist() noexcept;
+    df_status enqueue(const df_context *context, const Geometry &geometry, void **arguments);
+
+    const char *name_;
+    const void *function_;
+    int typical_shared_bytes_;
+    Kernel *next_ = nullptr;
+    std::atomic<uint64_t> devices_with_large_shared_{0};
+};
+
+} // namespace df

@@ -1,0 +1,132 @@
+// What the kernels in src/gpu need from CUDA. Another GPU language gives the same names.
+// Include it first. It needs -fmad=false and -ftz=true.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <stdint.h>
+
+#define DF_INLINE static inline __attribute__((always_inline, unused)) __host__ __device__
+#define DF_KERNEL_FN __device__ __forceinline__
+#define DF_GLOBAL // points into the caller's tensors
+#define DF_SHARED // points into a block's shared memory
+#define DF_LOCAL  // points at a thread's own variables
+#define DF_UNROLL _Pragma("unroll")
+#define DF_NO_UNROLL _Pragma("unroll 1")
+
+// The arithmetic that maths.h is written on. Each is one correctly rounded operation.
+
+using vf = float;
+
+#ifdef __CUDA_ARCH__
+#define DF_PTX(...) asm(__VA_ARGS__)
+#else
+#define DF_PTX(...) __builtin_trap() // DF_INLINE functions get a host pass, which never runs
+#endif
+
+DF_INLINE float vf_splat(float x) { return x; }
+DF_INLINE float vf_add(float a, float b) { return a + b; }
+DF_INLINE float vf_sub(float a, float b) { return a - b; }
+DF_INLINE float vf_mul(float a, float b) { return a * b; }
+DF_INLINE float vf_fma(float a, float b, float c) { return fmaf(a, b, c); }
+DF_INLINE float vf_negate(float x) { return -x; }
+DF_INLINE float f32_fma(float a, float b, float c) { return fmaf(a, b, c); }
+DF_INLINE float f32_divide(float a, float b) { return a / b; }
+DF_INLINE float f32_sqrt(float x) { return sqrtf(x); }
+
+DF_INLINE float vf_at_least(float x, float bound) {
+    DF_PTX("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+    return x;
+}
+
+DF_INLINE float vf_at_most(float x, float bound) {
+    DF_PTX("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+    return x;
+}
+
+DF_INLINE float vf_low_bits_as_exponent(float x) {
+    DF_PTX("shl.b32 %0, %0, 23;" : "+f"(x));
+    return x;
+}
+
+// For x in [1, 2^126). These are the instructions of rcp.rn without its branch for other x.
+DF_INLINE float vf_reciprocal(float x) {
+    float estimate = x;
+    DF_PTX("rcp.approx.ftz.f32 %0, %0;" : "+f"(estimate));
+    return fmaf(estimate, fmaf(-x, estimate, 1.0F), estimate);
+}
+
+namespace df {
+
+DF_KERNEL_FN float f32_from_bits(uint32_t bits) { return __uint_as_float(bits); }
+DF_KERNEL_FN uint32_t f32_bits(float x) { return __float_as_uint(x); }
+DF_KERNEL_FN float f32_from_f16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+DF_KERNEL_FN uint16_t f16_from_f32(float x) { return __half_as_ushort(__float2half_rn(x)); }
+DF_KERNEL_FN uint16_t bf16_from_f32(float x) {
+    return __bfloat16_as_ushort(__float2bfloat16_rn(x));
+}
+
+// Warps
+
+DF_KERNEL_FN float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0U, x, mask); }
+DF_KERNEL_FN uint32_t warp_max(uint32_t x) { return __reduce_max_sync(~0U, x); }
+// Tells the compiler that every lane has the same x.
+DF_KERNEL_FN int warp_uniform(int x) { return __shfl_sync(~0U, x, 0); }
+
+// Blocks
+
+DF_KERNEL_FN void block_barrier() { __syncthreads(); }
+
+// Copies to shared memory that are complete, for this thread, after wait_for_copies.
+DF_KERNEL_FN void start_copy_16(float *shared, const float *global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
+                     static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+                 "l"(global)
+                 : "memory");
+}
+
+DF_KERNEL_FN void start_copy_4(float *shared, const float *global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                     static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+                 "l"(global)
+                 : "memory");
+}
+
+DF_KERNEL_FN void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A hint that brings a line into the L2 cache.
+DF_KERNEL_FN void prefetch(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Reads a word that an earlier kernel may still be writing, and leaves no stale copy in L1.
+DF_KERNEL_FN int32_t peek(const int32_t *global) { return __ldcg(global); }
+
+// Dependent launch and clusters, from sm_90 on. Before that a cluster is one block.
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define DF_SM90_PTX(...) asm volatile(__VA_ARGS__)
+#else
+#define DF_SM90_PTX(...)
+#endif
+
+// Nothing but prefetch and peek may touch global memory before this.
+DF_KERNEL_FN void wait_for_earlier_kernels() {
+    DF_SM90_PTX("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// Arrive, then wait: a barrier over all threads of a cluster, which orders their memory accesses.
+DF_KERNEL_FN void cluster_arrive() { DF_SM90_PTX("barrier.cluster.arrive;" ::: "memory"); }
+DF_KERNEL_FN void cluster_wait() { DF_SM90_PTX("barrier.cluster.wait;" ::: "memory"); }
+// An arrival that orders nothing.
+DF_KERNEL_FN void cluster_check_in() {
+    DF_SM90_PTX("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// The same place in the shared memory of block `rank` of the cluster.
+DF_KERNEL_FN float *in_cluster_block(float *shared, [[maybe_unused]] int rank) {
+    DF_SM90_PTX("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+    return shared;
+}
+
+} // namespace df

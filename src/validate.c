@@ -1,0 +1,136 @@
+#include "validate.h"
+
+#include <inttypes.h>
+
+_Static_assert((int)DF_F32 == DF_TYPE_F32 && (int)DF_BF16 == DF_TYPE_BF16 &&
+                   (int)DF_F16 == DF_TYPE_F16,
+               "kernels have their own names for df_dtype");
+
+/* Far past any real buffer, and small enough that sums of byte offsets cannot overflow. */
+static const int64_t max_span = INT64_C(1) << 48;
+
+df_status df_check_context(const df_context *context) {
+    DF_REQUIRE(context, "context is NULL");
+    DF_TRY(df_check_range("context.threads", context->threads, 0, DF_MAX_THREADS));
+    DF_REQUIRE((uintptr_t)context->fault % sizeof(uint32_t) == 0, "context.fault is misaligned");
+    return df_backend_check(context->backend);
+}
+
+df_status df_check_workspace(const df_context *context, size_t needed) {
+    DF_REQUIRE(needed == 0 || context->workspace,
+               "context.workspace is NULL; this call needs %zu bytes", needed);
+    DF_REQUIRE(context->workspace_bytes >= needed,
+               "context.workspace_bytes is %zu; this call needs %zu", context->workspace_bytes,
+               needed);
+    return DF_OK;
+}
+
+df_status df_check_range(const char *name, int64_t value, int64_t low, int64_t high) {
+    DF_REQUIRE(value >= low && value <= high,
+               "%s is %" PRId64 "; it must be between %" PRId64 " and %" PRId64, name, value, low,
+               high);
+    return DF_OK;
+}
+
+df_status df_check_pointer(const char *name, const void *data, size_t alignment) {
+    DF_REQUIRE(data, "%s is NULL", name);
+    DF_REQUIRE(((uintptr_t)data & (alignment - 1)) == 0, "%s is not aligned to %zu bytes", name,
+               alignment);
+    return DF_OK;
+}
+
+df_status df_check_indices(const char *name, const int32_t *data) {
+    return data ? df_check_pointer(name, data, sizeof *data) : DF_OK;
+}
+
+df_status df_check_dtype(const char *name, df_dtype dtype) {
+    DF_REQUIRE((unsigned)dtype <= DF_F16, "%s: dtype %d is not DF_F32, DF_BF16 or DF_F16", name,
+               (int)dtype);
+    return DF_OK;
+}
+
+df_status df_check_axes(const char *name, const df_axis *axes, int32_t count, bool written) {
+    for (int32_t i = 0; i < count; i++) {
+        int64_t span = 0;
+        DF_REQUIRE(axes[i].stride >= 0, "%s: stride %" PRId64 " is negative", name, axes[i].stride);
+        DF_REQUIRE(axes[i].stride <= max_span &&
+                       !__builtin_mul_overflow(axes[i].count, axes[i].stride, &span) &&
+                       span <= max_span,
+                   "%s: stride %" PRId64 " is too large", name, axes[i].stride);
+    }
+    /* Each stride must clear all that the smaller ones reach. */
+    for (int32_t i = 0; written && i < count; i++) {
+        int64_t reach = 0;
+        for (int32_t j = 0; j < count; j++) {
+            if (j != i && axes[j].count > 1 && axes[j].stride <= axes[i].stride) {
+                reach += (axes[j].count - 1) * axes[j].stride;
+            }
+        }
+        DF_REQUIRE(axes[i].count <= 1 || axes[i].stride > reach,
+                   "%s: stride %" PRId64 " makes elements overlap", name, axes[i].stride);
+    }
+    return DF_OK;
+}
+
+static df_status check_matrix(const char *name, df_matrix matrix, int64_t rows, int64_t columns,
+                              bool written, df_tensor *view) {
+    DF_TRY(df_check_dtype(name, matrix.dtype));
+    const int64_t bytes = df_type_bytes((int32_t)matrix.dtype);
+    if (rows > 0) {
+        DF_TRY(df_check_pointer(name, matrix.data, (size_t)bytes));
+    }
+    df_axis axes[2] = {{columns, df_stride_or(matrix.column_stride, 1)}};
+    DF_TRY(df_check_axes(name, axes, 1, false));
+    axes[1] = (df_axis){rows, df_stride_or(matrix.row_stride, columns * axes[0].stride)};
+    DF_TRY(df_check_axes(name, axes, 2, written));
+    *view = (df_tensor){matrix.data, axes[1].stride * bytes, axes[0].stride * bytes,
+                        (int32_t)matrix.dtype};
+    return DF_OK;
+}
+
+df_status df_check_vector(const char *name, df_vector vector, int64_t columns, df_tensor *view) {
+    const df_matrix row = {.data = (void *)vector.data, .dtype = vector.dtype};
+    return check_matrix(name, row, 1, columns, false, view);
+}
+
+df_status df_check_input(const char *name, df_matrix matrix, int64_t rows, int64_t columns,
+                         df_tensor *view) {
+    return check_matrix(name, matrix, rows, columns, false, view);
+}
+
+df_status df_check_output(const char *name, df_matrix matrix, int64_t rows, int64_t columns,
+                          df_tensor *view) {
+    DF_REQUIRE(matrix.column_stride == 0 || matrix.column_stride == 1,
+               "%s: column_stride is %" PRId64 "; an output needs packed columns", name,
+               matrix.column_stride);
+    return check_matrix(name, matrix, rows, columns, true, view);
+}
+
+df_region df_region_of(const char *name, df_tensor view, int64_t rows, int64_t columns) {
+    return (df_region){name, (uintptr_t)view.data, rows, view.row_bytes,
+                       (columns - 1) * view.column_bytes + df_type_bytes(view.type)};
+}
+
+/* For a region that starts no later than the other. */
+static bool overlap(const df_region *early, const df_region *late) {
+    const uint64_t distance = late->start - early->start;
+    if (early->rows == 0 || late->rows == 0 ||
+        distance >= (uint64_t)((early->rows - 1) * early->row_bytes + early->run_bytes)) {
+        return false;
+    }
+    if (early->rows == 1 || early->row_bytes != late->row_bytes) {
+        return true;
+    }
+    const int64_t column = (int64_t)distance % early->row_bytes;
+    return column < early->run_bytes || column + late->run_bytes > early->row_bytes;
+}
+
+df_status df_check_apart(const df_region *regions, int32_t outputs, int32_t count) {
+    for (const df_region *a = regions; a < regions + outputs; a++) {
+        for (const df_region *b = a + 1; b < regions + count; b++) {
+            DF_REQUIRE(!(a->start <= b->start ? overlap(a, b) : overlap(b, a)), "%s overlaps %s",
+                       a->name, b->name);
+        }
+    }
+    return DF_OK;
+}
