@@ -9,8 +9,9 @@
 #include "job.h"
 #include "maths.h"
 
+/* Before the SiLU. */
 DF_INLINE vf gdn_convolve(vf w0, vf w1, vf w2, vf w3, vf x0, vf x1, vf x2, vf x3) {
-    return vf_silu(vf_fma(w3, x3, vf_fma(w2, x2, vf_fma(w1, x1, vf_mul(w0, x0)))));
+    return vf_fma(w3, x3, vf_fma(w2, x2, vf_fma(w1, x1, vf_mul(w0, x0))));
 }
 
 /* What takes q or k to length `length`. */

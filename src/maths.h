@@ -31,10 +31,11 @@ DF_INLINE vf vf_exp(vf x) {
 /* Below -86 the denominator of a sigmoid would leave the range of vf_reciprocal. */
 DF_INLINE vf vf_sigmoid_argument(vf x) { return vf_at_least(x, vf_splat(-86.0F)); }
 
-DF_INLINE vf vf_sigmoid_of_argument(vf x) {
-    const vf e = vf_exp_in_range(vf_negate(vf_at_most(x, vf_splat(88.0F))));
-    return vf_reciprocal(vf_add(e, vf_splat(1.0F)));
+DF_INLINE vf vf_sigmoid_denominator(vf x) {
+    return vf_add(vf_exp_in_range(vf_negate(vf_at_most(x, vf_splat(88.0F)))), vf_splat(1.0F));
 }
+
+DF_INLINE vf vf_sigmoid_of_argument(vf x) { return vf_reciprocal(vf_sigmoid_denominator(x)); }
 
 DF_INLINE vf vf_sigmoid(vf x) { return vf_sigmoid_of_argument(vf_sigmoid_argument(x)); }
 

@@ -1,0 +1,239 @@
+/* Cuts GDN and cache jobs into items for the CPU's threads. */
+#include <string.h>
+
+#include "cpu/gdn_kernels.h"
+#include "cpu/threads.h"
+#include "error.h"
+#include "gdn_device.h"
+
+enum { CACHE_LINE = 64, PRE_ROWS = 128, POST_HEADS = 8, SLOT_PIECE_WORDS = 1 << 18 };
+
+typedef struct cpu_call {
+    const df_job *job;
+    const df_gdn_kernels *kernels;
+    int32_t members, shares; /* a key head's value heads, cut into shares of `members` */
+    char *scratch;
+    size_t scratch_bytes;
+    const df_transfer *transfer;
+} cpu_call;
+
+static cpu_call call_of(const df_context *context, const df_job *job) {
+    return (cpu_call){.job = job, .kernels = DF_FOR_ISA(df_isa_of(context), df_gdn_kernels)};
+}
+
+static df_status check_indices(const df_job_batch *batch) {
+    DF_TRY(df_fault_status(df_checkpoints_fault(batch, 0, 1)));
+    for (int32_t i = 0; i < batch->sequences; i++) {
+        const df_sequence sequence = df_sequence_at(batch, i);
+        DF_TRY(df_fault_status(sequence.slot < 0 ? sequence.fault
+                                                 : df_conflict(batch, i, sequence, 0, 1)));
+    }
+    return DF_OK;
+}
+
+/* Index `sequences` is the padding after the last one. */
+static df_sequence sequence_or_tail(const df_job_batch *batch, int32_t index) {
+    if (index < batch->sequences) {
+        return df_sequence_at(batch, index);
+    }
+    const int32_t begin = df_tail_begin(batch);
+    return (df_sequence){.begin = begin, .length = batch->tokens - begin, .slot = -1};
+}
+
+static int32_t sequences_with_tail(const df_job_batch *batch) {
+    return batch->sequences + (df_tail_begin(batch) < batch->tokens);
+}
+
+static df_share share_at(const cpu_call *call, int64_t item) {
+    const df_job *job = call->job;
+    const int32_t first_member = (int32_t)(item % call->shares) * call->members;
+    const int64_t group = item / call->shares;
+    return (df_share){sequence_or_tail(&job->batch, (int32_t)(group / job->key_heads)),
+                      (int32_t)(group % job->key_heads), first_member,
+                      df_min(call->members, job->group - first_member)};
+}
+
+static void run_share(const void *argument, int64_t item, int32_t worker) {
+    const cpu_call *call = argument;
+    const df_share share = share_at(call, item);
+    const df_share next = share_at(call, item + 1);
+    call->kernels->run(call->job, &share, &next, call->scratch + worker * call->scratch_bytes);
+}
+
+/* Larger shares repeat less work on q and k; smaller ones spread better over the threads. */
+static int32_t best_members(const df_job *job, int32_t threads) {
+    enum { HEAD_COST = 4, KEY_COST = 1 };
+    const bool lengths_may_differ = job->batch.cu_seqlens && job->batch.max_length > DF_TILE_TOKENS;
+    const int64_t groups =
+        (int64_t)job->key_heads * (lengths_may_differ ? 1 : job->batch.sequences);
+    int32_t best = 1;
+    int64_t best_cost = INT64_MAX;
+    for (int32_t members = 1; members <= df_min(job->group, DF_SHARE_MEMBERS); members++) {
+        const int64_t rounds = (groups * df_ceil_div(job->group, members) + threads - 1) / threads;
+        const int64_t cost = rounds * (members * HEAD_COST + KEY_COST);
+        if (cost <= best_cost) {
+            best = members;
+            best_cost = cost;
+        }
+    }
+    return best;
+}
+
+static void store_strip_histories(const cpu_call *call, int64_t item, int32_t strips) {
+    const df_sequence sequence = df_sequence_at(&call->job->batch, (int32_t)(item / strips));
+    if (sequence.slot >= 0) {
+        const df_strip strip = df_strip_at(call->job, (int32_t)(item % strips));
+        call->kernels->store_histories(call->job, &sequence, strip);
+    }
+}
+
+static void store_key_histories(const void *argument, int64_t item, int32_t worker) {
+    (void)worker;
+    const cpu_call *call = argument;
+    store_strip_histories(call, item, 2 * call->job->key_heads);
+}
+
+static void store_all_histories(const void *argument, int64_t item, int32_t worker) {
+    (void)worker;
+    const cpu_call *call = argument;
+    store_strip_histories(call, item, df_strip_count(call->job));
+}
+
+static size_t cpu_workspace(const df_context *context, const df_job *job) {
+    const size_t threads = (size_t)df_thread_count(context);
+    return threads * call_of(context, job).kernels->scratch_bytes(job) + CACHE_LINE;
+}
+
+static df_status cpu_run(const df_context *context, df_job *job) {
+    DF_TRY(check_indices(&job->batch));
+    if (job->journal.write_back_after == 0) {
+        /* Writing a state in place costs less than replaying the same token twice. */
+        job->journal.write_back_after = 1;
+    }
+    cpu_call call = call_of(context, job);
+    call.members = best_members(job, df_thread_count(context));
+    call.shares = df_ceil_div(job->group, call.members);
+    call.scratch = (char *)context->workspace + (-(uintptr_t)context->workspace % CACHE_LINE);
+    call.scratch_bytes = call.kernels->scratch_bytes(job);
+    const int64_t key_heads = job->key_heads;
+    df_for_each_item(context, sequences_with_tail(&job->batch) * key_heads * call.shares, run_share,
+                     &call);
+    if (job->has_pre && call.shares > 1) {
+        /* Several shares read a key head's history, so it may move only now. */
+        df_for_each_item(context, 2 * key_heads * job->batch.sequences, store_key_histories, &call);
+    }
+    return DF_OK;
+}
+
+static void pre_rows(const void *argument, int64_t item, int32_t worker) {
+    (void)worker;
+    const cpu_call *call = argument;
+    const df_job_batch *batch = &call->job->batch;
+    const int32_t strips = df_strip_count(call->job);
+    const df_strip strip = df_strip_at(call->job, (int32_t)(item % strips));
+    int32_t row = (int32_t)(item / strips) * PRE_ROWS;
+    const int32_t end = df_min(row + PRE_ROWS, batch->tokens);
+    while (row < end) {
+        const df_sequence sequence = sequence_or_tail(batch, df_sequence_of_row(batch, row));
+        const int32_t stop = df_min(end, sequence.begin + sequence.length);
+        call->kernels->pre(call->job, &sequence, strip, row - sequence.begin,
+                           stop - sequence.begin);
+        row = stop;
+    }
+}
+
+static df_status cpu_pre(const df_context *context, df_job *job) {
+    DF_TRY(check_indices(&job->batch));
+    const cpu_call call = call_of(context, job);
+    const int64_t strips = df_strip_count(job);
+    df_for_each_item(context, strips * df_ceil_div(job->batch.tokens, PRE_ROWS), pre_rows, &call);
+    df_for_each_item(context, strips * job->batch.sequences, store_all_histories, &call);
+    return DF_OK;
+}
+
+static void post_heads(const void *argument, int64_t item, int32_t worker) {
+    (void)worker;
+    const cpu_call *call = argument;
+    const int32_t pieces = df_ceil_div(call->job->value_heads, POST_HEADS);
+    const int32_t head = (int32_t)(item % pieces) * POST_HEADS;
+    call->kernels->post(call->job, (int32_t)(item / pieces), head,
+                        df_min(head + POST_HEADS, call->job->value_heads));
+}
+
+static df_status cpu_post(const df_context *context, df_job *job) {
+    const cpu_call call = call_of(context, job);
+    const int64_t pieces = df_ceil_div(job->value_heads, POST_HEADS);
+    df_for_each_item(context, pieces * job->batch.tokens, post_heads, &call);
+    return DF_OK;
+}
+
+static void transfer_head(const void *argument, int64_t item, int32_t worker) {
+    (void)worker;
+    const cpu_call *call = argument;
+    const df_job *job = call->job;
+    const int32_t slot = call->transfer->slot;
+    const int32_t head = (int32_t)item;
+    float *plain = call->transfer->state + head * job->states.head_stride;
+    if (call->transfer->imports) {
+        memcpy(df_state_of(job, slot, head), plain,
+               (size_t)job->states.head_stride * sizeof(float));
+        df_mark_settled(job, slot, head);
+    } else {
+        call->kernels->replay(job, slot, head, plain);
+    }
+}
+
+static df_status cpu_transfer(const df_context *context, const df_job *job,
+                              const df_transfer *transfer) {
+    cpu_call call = call_of(context, job);
+    call.transfer = transfer;
+    df_for_each_item(context, job->value_heads, transfer_head, &call);
+    const size_t row_bytes = (size_t)job->histories.rows.row_bytes;
+    const int32_t oldest = df_oldest_row(job, transfer->slot);
+    for (int32_t row = 0; row < DF_HISTORY_ROWS; row++) {
+        char *cached = df_history_row(job, transfer->slot, oldest, row, 0).data;
+        char *plain = (char *)transfer->history + row * row_bytes;
+        memcpy(transfer->imports ? cached : plain, transfer->imports ? plain : cached, row_bytes);
+    }
+    return DF_OK;
+}
+
+static int64_t slot_pieces(const df_slots_job *job) {
+    return (job->slot_stride + SLOT_PIECE_WORDS - 1) / SLOT_PIECE_WORDS;
+}
+
+static void overwrite_piece(const void *argument, int64_t item, int32_t worker) {
+    (void)worker;
+    const df_slots_job *job = argument;
+    const int32_t index = (int32_t)(item / slot_pieces(job));
+    const int32_t slot = df_listed_slot(job, index);
+    if (slot < 0) {
+        return;
+    }
+    const int64_t offset = item % slot_pieces(job) * SLOT_PIECE_WORDS;
+    const int64_t left = job->slot_stride - offset;
+    const size_t bytes = (size_t)(left < SLOT_PIECE_WORDS ? left : SLOT_PIECE_WORDS) * 4;
+    int32_t *to = df_slot_words(job, slot) + offset;
+    if (job->operation == DF_SLOTS_RESET) {
+        memset(to, 0, bytes);
+    } else if (job->operands[index] != slot) {
+        memcpy(to, df_slot_words(job, job->operands[index]) + offset, bytes);
+    }
+}
+
+static df_status cpu_on_slots(const df_context *context, df_slots_job *job) {
+    for (int32_t i = 0; i < job->count; i++) {
+        DF_TRY(df_fault_status(df_listed_fault(job, i)));
+    }
+    if (job->operation == DF_SLOTS_COMMIT) {
+        for (int32_t i = 0; i < job->count; i++) {
+            df_commit_listed(job, i);
+        }
+    } else {
+        df_for_each_item(context, job->count * slot_pieces(job), overwrite_piece, job);
+    }
+    return DF_OK;
+}
+
+const df_gdn_device df_gdn_on_cpu = {cpu_workspace, cpu_run,      cpu_pre,
+                                     cpu_post,      cpu_transfer, cpu_on_slots};

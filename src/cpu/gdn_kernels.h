@@ -1,0 +1,35 @@
+/* The GDN kernels of one instruction set. Each does one item of work on one thread. */
+#ifndef DF_GDN_KERNELS_H
+#define DF_GDN_KERNELS_H
+
+#include "cpu/isa.h"
+#include "sequence.h"
+
+enum {
+    DF_TILE_TOKENS = 16,  /* a prompt goes through all three stages this many tokens at a time */
+    DF_SHARE_MEMBERS = 4, /* the most value heads in a share */
+};
+
+/* Some of the value heads of one key head, for one sequence. They share the work on q and k. */
+typedef struct df_share {
+    df_sequence sequence;
+    int32_t key_head, first_member, members;
+} df_share;
+
+typedef struct df_gdn_kernels {
+    size_t (*scratch_bytes)(const df_job *job);
+    /* All but the history of q and k, unless the share has the whole group. `next` is the share
+     * that this thread will probably run next. */
+    void (*run)(const df_job *job, const df_share *share, const df_share *next, void *scratch);
+    void (*store_histories)(const df_job *job, const df_sequence *sequence, df_strip strip);
+    /* Tokens `first` to `end` of a sequence. */
+    void (*pre)(const df_job *job, const df_sequence *sequence, df_strip strip, int32_t first,
+                int32_t end);
+    void (*post)(const df_job *job, int32_t row, int32_t first_head, int32_t end_head);
+    /* Writes a cached head's state as of its accepted tokens. */
+    void (*replay)(const df_job *job, int32_t slot, int32_t head, float *to);
+} df_gdn_kernels;
+
+DF_DECLARE_FOR_EACH_ISA(df_gdn_kernels, df_gdn_kernels);
+
+#endif

@@ -1,0 +1,336 @@
+/* Takes a share of heads through the stages, tile by tile, while the tile is in the cache. */
+#include "cpu/kernels/gdn_delta.h"
+#include "cpu/kernels/gdn_stages.h"
+
+enum { TILE_FLOATS = DF_TILE_TOKENS * DF_MAX_HEAD_SIZE, MOST_TOKENS_BY_ROWS = 2 };
+
+typedef struct share_scratch {
+    conv_taps q_taps, k_taps, v_taps[DF_SHARE_MEMBERS];
+    float q[TILE_FLOATS], k[TILE_FLOATS], v[TILE_FLOATS], o[TILE_FLOATS];
+    float rows[PANEL_ROWS * DF_MAX_HEAD_SIZE]; /* state rows that may not go back to their slot */
+    float panels[];                            /* each member's state, between tiles */
+} share_scratch;
+
+static size_t scratch_bytes(const df_job *job) {
+    const size_t heads = (size_t)df_min(job->group, DF_SHARE_MEMBERS);
+    return sizeof(share_scratch) + heads * job->key_size * job->value_size * sizeof(float);
+}
+
+/* One value head on one tile of tokens. */
+typedef struct head_work {
+    token_span span;
+    int32_t key_head, head;
+    df_pending pending; /* to replay first */
+    bool writes_back;   /* the replayed state */
+} head_work;
+
+/* All but the journal's fields. */
+static head_work work_of(const df_job *job, const df_share *share, int32_t member, int32_t first) {
+    const df_sequence *sequence = &share->sequence;
+    return (head_work){.span = {*sequence, df_oldest_row(job, sequence->slot), first,
+                                df_min(sequence->length - first, DF_TILE_TOKENS)},
+                       .key_head = share->key_head,
+                       .head = df_value_head(job, share->key_head, share->first_member + member)};
+}
+
+static df_entry entry_of(const df_job *job, const head_work *work, int32_t index) {
+    return df_entry_at(job, work->span.sequence.slot, work->pending.first + index, work->key_head,
+                       work->head);
+}
+
+static void prefetch_strip(const df_job *job, const token_span *span, df_strip strip,
+                           prefetcher *ahead) {
+    const bool starts = job->has_pre && span->first == 0;
+    if (starts) {
+        prefetch_add_row(ahead, df_tensor_at(job->weights.conv, strip.channel, 0),
+                         strip.size * DF_TAPS);
+    }
+    for (int32_t t = starts ? -DF_HISTORY_ROWS : 0; t < span->count; t++) {
+        prefetch_add_row(ahead,
+                         df_raw_row(job, span->sequence, span->oldest, strip, span->first + t),
+                         strip.size);
+    }
+    for (int32_t t = 0; job->journal.verifies && t < span->count; t++) {
+        prefetch_add_row(ahead,
+                         df_history_row(job, span->sequence.slot, span->oldest, DF_HISTORY_ROWS + t,
+                                        strip.channel),
+                         strip.size);
+    }
+}
+
+/* Lists what `work` will touch that is not in the cache yet. */
+static void prefetch_work(const df_job *job, const head_work *work, bool with_keys,
+                          prefetcher *ahead) {
+    const token_span *span = &work->span;
+    const int64_t row_bytes = job->key_size * (int64_t)sizeof(float);
+    if (with_keys) {
+        prefetch_strip(job, span, df_strip_of(job, DF_Q, work->key_head), ahead);
+        prefetch_strip(job, span, df_strip_of(job, DF_K, work->key_head), ahead);
+    }
+    const df_strip values = df_strip_of(job, DF_V, work->head);
+    prefetch_strip(job, span, values, ahead);
+    for (int32_t i = 0; job->journal.verifies && i < work->pending.count + span->count; i++) {
+        const df_entry entry = entry_of(job, work, i);
+        prefetch_add(ahead, entry.delta, job->value_size * (int64_t)sizeof(float));
+        if (with_keys) {
+            prefetch_add(ahead, entry.k, row_bytes);
+        }
+    }
+    if (span->first == 0 && !span->sequence.fresh) {
+        prefetch_add(ahead, df_state_of(job, span->sequence.slot, work->head),
+                     job->value_size * row_bytes);
+    }
+    for (int32_t t = 0; t < span->count; t++) {
+        const int32_t row = span->sequence.begin + span->first + t;
+        if (job->has_post) {
+            prefetch_add_row(ahead, df_tensor_at(job->z, row, values.column), values.size);
+        }
+        prefetch_add_row(ahead, df_tensor_at(job->output, row, values.column), values.size);
+    }
+}
+
+/* Where `rows` rows of the state before the sequence's first token are, after any replay. */
+static state_rows starting_rows(const df_job *job, const head_work *work, int32_t row, int32_t rows,
+                                float *spare, prefetcher *ahead) {
+    const df_sequence *sequence = &work->span.sequence;
+    if (sequence->fresh) {
+        memset(spare, 0, sizeof(float) * rows * job->key_size);
+        return (state_rows){spare, job->key_size};
+    }
+    float *stored = df_state_of(job, sequence->slot, work->head) + row * job->states.value_stride;
+    float *current = stored;
+    for (int32_t i = 0; i < work->pending.count; i++) {
+        float *to = work->writes_back ? stored : spare;
+        replay_rows(entry_of(job, work, i), job->key_size, row, rows, current, to, ahead);
+        current = to;
+    }
+    return (state_rows){current, job->states.value_stride};
+}
+
+static void recur_by_rows(const df_job *job, const head_work *work, head_tile *tile, float *spare) {
+    const df_sequence *sequence = &work->span.sequence;
+    const int32_t steps = sequence->length * ROW_STEPS_A_TOKEN + work->pending.count * VF_LANES / 4;
+    prefetch_spread(&tile->ahead, job->value_size / VF_LANES * steps);
+    const int64_t stride = job->states.value_stride;
+    float *state = df_state_of(job, sequence->slot, work->head);
+    for (int32_t row = 0; row < job->value_size; row += VF_LANES) {
+        state_rows from = starting_rows(job, work, row, VF_LANES, spare, &tile->ahead);
+        for (int32_t t = 0; t < sequence->length; t++) {
+            const state_rows to = t < sequence->commit ? (state_rows){state + row * stride, stride}
+                                                       : (state_rows){spare, job->key_size};
+            step_rows(tile, t, row, from, to);
+            from = to;
+        }
+    }
+}
+
+static void recur_by_columns(const df_job *job, const head_work *work, head_tile *tile,
+                             float *spare, float *panels) {
+    const token_span *span = &work->span;
+    const df_job_states *states = &job->states;
+    const int32_t steps = span->count * SWEEP_STEPS + work->pending.count * PANEL_ROWS / 4;
+    prefetch_spread(&tile->ahead, df_ceil_div(job->value_size, PANEL_ROWS) * steps);
+    const bool has_one_tile = span->sequence.length <= DF_TILE_TOKENS;
+    for (int32_t row = 0; row < job->value_size; row += PANEL_ROWS) {
+        const state_panel panel = {has_one_tile ? panels : panels + row * tile->key_size, row,
+                                   df_min(job->value_size - row, PANEL_ROWS)};
+        if (span->first == 0 && span->sequence.fresh) {
+            memset(panel.data, 0, sizeof(float) * panel.rows * job->key_size);
+        } else if (span->first == 0) {
+            const state_rows from = starting_rows(job, work, row, panel.rows, spare, &tile->ahead);
+            copy_panel(false, panel, tile->key_size, from.data, from.stride, states->key_stride);
+        }
+        df_stop_walk walk = df_walk_stops(&job->batch, span->sequence, span->first);
+        for (int32_t done = 0;;) {
+            const df_stop stop =
+                df_next_stop(&job->batch, span->sequence, &walk, span->first + span->count);
+            if (stop.tokens - span->first > done) {
+                advance_panel(tile, panel, done, stop.tokens - span->first);
+                done = stop.tokens - span->first;
+            }
+            if (stop.slot < 0) {
+                break;
+            }
+            copy_panel(true, panel, tile->key_size,
+                       df_state_of(job, stop.slot, work->head) + row * states->value_stride,
+                       states->value_stride, states->key_stride);
+        }
+    }
+}
+
+static void update_journal(const df_job *job, const head_work *work, const head_tile *tile,
+                           bool with_keys) {
+    const df_sequence *sequence = &work->span.sequence;
+    if (!job->journal.verifies) {
+        for (int32_t i = sequence->first_checkpoint; i <= sequence->end_checkpoint; i++) {
+            df_mark_settled(job, df_stop_at(&job->batch, *sequence, i).slot, work->head);
+        }
+        return;
+    }
+    for (int32_t t = 0; t < sequence->length; t++) {
+        const df_entry entry = entry_of(job, work, work->pending.count + t);
+        *entry.decay = tile->decay[t];
+        memcpy(entry.delta, tile->v + t * tile->value_size, sizeof(float) * job->value_size);
+        if (with_keys) {
+            memcpy(entry.k, tile->k + t * tile->key_size, sizeof(float) * job->key_size);
+        }
+    }
+    if (work->writes_back) {
+        df_mark_applied(job, sequence->slot, work->head);
+    }
+    if (work->head == 0) {
+        df_mark_verified(job, sequence->slot, sequence->length);
+    }
+}
+
+static void prepare_with_taps(const df_job *job, const token_span *span, df_strip strip,
+                              conv_taps *taps, float *out) {
+    if (job->has_pre && span->first == 0) {
+        load_taps(job, strip, taps);
+    }
+    prepare_strip(job, span, strip, taps, out);
+}
+
+/* Lists the memory of the work that follows `current`. */
+static void look_ahead(const df_job *job, const df_share *share, const df_share *next,
+                       int32_t member, const head_work *current, prefetcher *ahead) {
+    prefetch_clear(ahead);
+    int32_t first = current->span.first;
+    if (++member == share->members) {
+        member = 0;
+        first += DF_TILE_TOKENS;
+    }
+    if (first >= share->sequence.length) {
+        share = next;
+        first = 0;
+    }
+    if (share->sequence.slot >= 0) {
+        head_work work = work_of(job, share, member, first);
+        /* A guess: another thread may be moving that head's own cursor. */
+        work.pending = current->pending;
+        prefetch_work(job, &work, member == 0, ahead);
+    }
+}
+
+static void run_head(const df_job *job, const df_share *share, const df_share *next, int32_t member,
+                     int32_t first, head_tile *tile, share_scratch *scratch) {
+    const df_sequence *sequence = &share->sequence;
+    head_work work = work_of(job, share, member, first);
+    const token_span *span = &work.span;
+    if (job->journal.cursors && first == 0) {
+        work.pending = df_pending_of(job, sequence->slot, work.head);
+        work.writes_back =
+            !job->journal.verifies || work.pending.count >= job->journal.write_back_after;
+    }
+    look_ahead(job, share, next, member, &work, &tile->ahead);
+    if (member == 0) {
+        prepare_with_taps(job, span, df_strip_of(job, DF_Q, work.key_head), &scratch->q_taps,
+                          scratch->q);
+        prepare_with_taps(job, span, df_strip_of(job, DF_K, work.key_head), &scratch->k_taps,
+                          scratch->k);
+    }
+    const df_strip values = df_strip_of(job, DF_V, work.head);
+    prepare_with_taps(job, span, values, &scratch->v_taps[member], scratch->v);
+    prepare_gates(job, span, work.head, tile->decay, tile->beta);
+
+    if (sequence->length <= MOST_TOKENS_BY_ROWS && job->states.key_stride == 1 &&
+        sequence->first_checkpoint == sequence->end_checkpoint) {
+        recur_by_rows(job, &work, tile, scratch->rows);
+    } else {
+        const int64_t kept = sequence->length > DF_TILE_TOKENS ? member : 0;
+        recur_by_columns(job, &work, tile, scratch->rows,
+                         scratch->panels + kept * tile->key_size * tile->value_size);
+    }
+
+    for (int32_t t = 0; t < span->count; t++) {
+        finish_head(job, sequence->begin + first + t, work.head, tile->o + t * tile->value_size);
+    }
+    if (job->journal.cursors && first == 0) {
+        update_journal(job, &work, tile, share->first_member + member == 0);
+    }
+    if (job->has_pre && first + span->count == sequence->length) {
+        store_histories(job, sequence, values);
+    }
+}
+
+static void run(const df_job *job, const df_share *share, const df_share *next, void *memory) {
+    const df_sequence *sequence = &share->sequence;
+    if (sequence->slot < 0) {
+        for (int32_t t = 0; t < sequence->length; t++) {
+            for (int32_t member = 0; member < share->members; member++) {
+                zero_head(job, sequence->begin + t,
+                          df_value_head(job, share->key_head, share->first_member + member));
+            }
+        }
+        return;
+    }
+    share_scratch *scratch = memory;
+    head_tile tile;
+    tile.key_size = job->key_size;
+    tile.value_size = job->value_size;
+    tile.q = scratch->q;
+    tile.k = scratch->k;
+    tile.v = scratch->v;
+    tile.o = scratch->o;
+    for (int32_t first = 0; first < sequence->length; first += DF_TILE_TOKENS) {
+        for (int32_t member = 0; member < share->members; member++) {
+            run_head(job, share, next, member, first, &tile, scratch);
+        }
+    }
+    if (job->has_pre && share->members == job->group) {
+        store_histories(job, sequence, df_strip_of(job, DF_Q, share->key_head));
+        store_histories(job, sequence, df_strip_of(job, DF_K, share->key_head));
+    }
+}
+
+static void pre(const df_job *job, const df_sequence *sequence, df_strip strip, int32_t first,
+                int32_t end) {
+    const int32_t head = strip.column / strip.size;
+    conv_taps taps;
+    load_taps(job, strip, &taps);
+    for (; first < end; first += DF_TILE_TOKENS) {
+        const token_span span = {*sequence, 0, first, df_min(end - first, DF_TILE_TOKENS)};
+        alignas(64) float rows[TILE_FLOATS];
+        float decay[DF_TILE_TOKENS] = {0};
+        float beta[DF_TILE_TOKENS] = {0};
+        if (sequence->slot < 0) {
+            memset(rows, 0, sizeof rows);
+        } else {
+            prepare_strip(job, &span, strip, &taps, rows);
+            if (strip.input == DF_V) {
+                prepare_gates(job, &span, head, decay, beta);
+            }
+        }
+        for (int32_t t = 0; t < span.count; t++) {
+            const int32_t row = sequence->begin + first + t;
+            store_row(df_tensor_at(job->features[strip.input], row, strip.column), strip.size,
+                      rows + (int64_t)t * strip.size);
+            if (strip.input == DF_V) {
+                store_element(df_tensor_at(job->features[DF_A], row, head), decay[t]);
+                store_element(df_tensor_at(job->features[DF_B], row, head), beta[t]);
+            }
+        }
+    }
+}
+
+static void post(const df_job *job, int32_t row, int32_t head, int32_t end_head) {
+    for (; head < end_head; head++) {
+        alignas(64) float scratch[DF_MAX_HEAD_SIZE];
+        const df_tensor o = df_tensor_at(job->o, row, (int64_t)head * job->value_size);
+        finish_head(job, row, head, row_as_f32(o, job->value_size, scratch));
+    }
+}
+
+static void replay(const df_job *job, int32_t slot, int32_t head, float *to) {
+    const df_pending pending = df_pending_of(job, slot, head);
+    prefetcher nothing;
+    prefetch_clear(&nothing);
+    memcpy(to, df_state_of(job, slot, head), sizeof(float) * job->value_size * job->key_size);
+    for (int32_t i = 0; i < pending.count; i++) {
+        replay_rows(df_entry_at(job, slot, pending.first + i, df_key_head(job, head), head),
+                    job->key_size, 0, job->value_size, to, to, &nothing);
+    }
+}
+
+const df_gdn_kernels DF_THIS_ISA(df_gdn_kernels) = {scratch_bytes, run,  store_histories,
+                                                    pre,           post, replay};

@@ -1,0 +1,225 @@
+/* The stages before and after the delta rule, on up to one tile of tokens. */
+#ifndef DF_GDN_STAGES_H
+#define DF_GDN_STAGES_H
+
+#include <stdalign.h>
+
+#include "cpu/gdn_kernels.h"
+#include "cpu/rows.h"
+#include "gdn_maths.h"
+
+_Static_assert((int)DF_TILE_TOKENS == (int)VF_LANES, "a tile's gates are one vector");
+
+/* Tokens first to first + count - 1 of a live sequence. */
+typedef struct token_span {
+    df_sequence sequence;
+    int32_t oldest; /* see df_oldest_row */
+    int32_t first, count;
+} token_span;
+
+typedef struct conv_taps {
+    alignas(64) float tap[DF_TAPS][DF_MAX_HEAD_SIZE];
+} conv_taps;
+
+static void load_taps(const df_job *job, df_strip strip, conv_taps *taps) {
+    for (int32_t c = 0; c < strip.size; c += VF_LANES) {
+        alignas(64) float scratch[VF_LANES * DF_TAPS];
+        const df_tensor weights = df_tensor_at(job->weights.conv, strip.channel + c, 0);
+        vf columns[DF_TAPS];
+        vf_load_columns(row_as_f32(weights, VF_LANES * DF_TAPS, scratch), DF_TAPS, columns);
+        for (int32_t i = 0; i < DF_TAPS; i++) {
+            vf_store(taps->tap[i] + c, columns[i]);
+        }
+    }
+}
+
+DF_INLINE const float *raw_row(const df_job *job, const df_sequence *sequence, int32_t oldest,
+                               df_strip strip, int32_t token, float *scratch) {
+    static const float zeros[DF_MAX_HEAD_SIZE];
+    const df_tensor row = df_raw_row(job, *sequence, oldest, strip, token);
+    return row.data ? row_as_f32(row, strip.size, scratch) : zeros;
+}
+
+static void convolve(const df_job *job, const token_span *span, df_strip strip,
+                     const conv_taps *taps, float *out) {
+    alignas(64) float scratch[DF_TAPS][DF_MAX_HEAD_SIZE];
+    const float *x[DF_TAPS] = {0};
+    for (int32_t t = -DF_HISTORY_ROWS; t < span->count; t++) {
+        x[0] = x[1];
+        x[1] = x[2];
+        x[2] = x[3];
+        x[3] = raw_row(job, &span->sequence, span->oldest, strip, span->first + t, scratch[t & 3]);
+        for (int32_t c = 0; t >= 0 && c < strip.size; c += VF_LANES) {
+            vf_store(out + (int64_t)t * strip.size + c,
+                     gdn_convolve(vf_load(taps->tap[0] + c), vf_load(taps->tap[1] + c),
+                                  vf_load(taps->tap[2] + c), vf_load(taps->tap[3] + c),
+                                  vf_load(x[0] + c), vf_load(x[1] + c), vf_load(x[2] + c),
+                                  vf_load(x[3] + c)));
+        }
+    }
+}
+
+/* A sigmoid is one long chain of dependent operations. Each half has a loop of its own, so that
+ * the processor can look far enough ahead to overlap many. `out` may be `x`. */
+static void activate(const float *x, int32_t count, bool silu, float *out) {
+    alignas(64) float denominators[DF_MAX_HEAD_SIZE];
+    for (int32_t i = 0; i < count; i += VF_LANES) {
+        vf_store(denominators + i, vf_sigmoid_denominator(vf_sigmoid_argument(vf_load(x + i))));
+    }
+    for (int32_t i = 0; i < count; i += VF_LANES) {
+        const vf sigmoid = vf_reciprocal(vf_load(denominators + i));
+        vf_store(out + i, silu ? vf_mul(vf_sigmoid_argument(vf_load(x + i)), sigmoid) : sigmoid);
+    }
+}
+
+DF_INLINE float sum_of_squares(const float *x, int32_t size) {
+    vf even = vf_zero();
+    vf odd = vf_zero();
+    for (int32_t c = 0; c < size; c += 2 * VF_LANES) {
+        even = vf_fma(vf_load(x + c), vf_load(x + c), even);
+        if (c + VF_LANES < size) {
+            odd = vf_fma(vf_load(x + c + VF_LANES), vf_load(x + c + VF_LANES), odd);
+        }
+    }
+    return vf_sum(vf_add(even, odd));
+}
+
+static void scale_rows(const df_job *job, df_strip strip, int32_t count, float *rows) {
+    const int64_t size = strip.size;
+    const float length = strip.input == DF_Q ? job->q_scale : 1.0F;
+    if (!job->normalize_qk && length == 1.0F) {
+        return;
+    }
+    float scales[DF_TILE_TOKENS];
+    for (int32_t t = 0; t < count; t++) {
+        scales[t] = job->normalize_qk
+                        ? gdn_unit_scale(sum_of_squares(rows + t * size, strip.size), length)
+                        : length;
+    }
+    for (int32_t t = 0; t < count; t++) {
+        for (float *x = rows + t * size; x < rows + (t + 1) * size; x += VF_LANES) {
+            vf_store(x, vf_mul(vf_load(x), vf_splat(scales[t])));
+        }
+    }
+}
+
+/* One head's q, k or v as the delta rule takes them, [count][size]. */
+static void prepare_strip(const df_job *job, const token_span *span, df_strip strip,
+                          const conv_taps *taps, float *out) {
+    if (job->has_pre) {
+        convolve(job, span, strip, taps, out);
+        const int32_t total = span->count * strip.size;
+        for (int32_t i = 0; i < total; i += DF_MAX_HEAD_SIZE) {
+            activate(out + i, df_min(total - i, DF_MAX_HEAD_SIZE), true, out + i);
+        }
+    } else {
+        for (int32_t t = 0; t < span->count; t++) {
+            load_row(df_raw_row(job, span->sequence, 0, strip, span->first + t), strip.size,
+                     out + (int64_t)t * strip.size);
+        }
+    }
+    if (strip.input != DF_V) {
+        scale_rows(job, strip, span->count, out);
+    }
+}
+
+static void prepare_gates(const df_job *job, const token_span *span, int32_t head,
+                          float decay[DF_TILE_TOKENS], float beta[DF_TILE_TOKENS]) {
+    vf_store(decay, vf_zero());
+    vf_store(beta, vf_zero());
+    for (int32_t t = 0; t < span->count; t++) {
+        const int32_t row = span->sequence.begin + span->first + t;
+        decay[t] = load_element(df_tensor_at(job->inputs[DF_A], row, head));
+        beta[t] = load_element(df_tensor_at(job->inputs[DF_B], row, head));
+    }
+    if (job->has_pre) {
+        const vf weight = vf_splat(load_element(df_tensor_at(job->weights.decay, 0, head)));
+        const vf bias = vf_splat(load_element(df_tensor_at(job->weights.dt_bias, 0, head)));
+        vf_store(decay, gdn_decay(job, vf_load(decay), weight, bias));
+        vf_store(beta, vf_sigmoid(vf_load(beta)));
+    } else if (job->decay_is_log) {
+        vf_store(decay, vf_exp(vf_load(decay)));
+    }
+}
+
+/* Copies a strip's raw inputs from `token` on to rows `row` to `end_row` of a slot's history.
+ * Rising order makes it safe in place. */
+static void copy_to_history(const df_job *job, const df_sequence *sequence, df_strip strip,
+                            int32_t token, int32_t slot, int32_t row, int32_t end_row) {
+    const int32_t from_oldest = df_oldest_row(job, sequence->slot);
+    const int32_t to_oldest = df_oldest_row(job, slot);
+    for (; row < end_row; row++, token++) {
+        alignas(64) float scratch[DF_MAX_HEAD_SIZE];
+        store_row(df_history_row(job, slot, to_oldest, row, strip.channel), strip.size,
+                  raw_row(job, sequence, from_oldest, strip, token, scratch));
+    }
+}
+
+static void store_histories(const df_job *job, const df_sequence *sequence, df_strip strip) {
+    if (job->journal.verifies) {
+        copy_to_history(job, sequence, strip, 0, sequence->slot, DF_HISTORY_ROWS,
+                        DF_HISTORY_ROWS + sequence->length);
+    }
+    for (int32_t i = sequence->first_checkpoint; i <= sequence->end_checkpoint; i++) {
+        const df_stop stop = df_stop_at(&job->batch, *sequence, i);
+        if (stop.tokens > 0) {
+            copy_to_history(job, sequence, strip, stop.tokens - DF_HISTORY_ROWS, stop.slot, 0,
+                            DF_HISTORY_ROWS);
+        }
+    }
+}
+
+static void store_prepared(const df_job *job, int32_t row, int32_t column) {
+    const df_tensor stored = df_tensor_at(job->output, row, column);
+    for (int32_t plane = 0; plane < DF_PREPARED_SUM_PLANE; plane++) {
+        float factors[VF_LANES];
+        for (int32_t j = 0; j < VF_LANES; j++) {
+            factors[j] = f32_from_bits((uint32_t)(127 - gdn_prepared_shift(plane, j)) << 23);
+        }
+        float *to = df_prepared_at(job, plane, row, column);
+        for (int32_t c = 0; c < job->value_size; c += VF_LANES) {
+            const vf y = vf_load_as(stored.type, stored.data, c);
+            vf_store(to + c, plane == 0 ? y : vf_mul(y, vf_load(factors)));
+        }
+    }
+    for (int32_t c = 0; c < job->value_size; c += VF_LANES) {
+        *df_prepared_at(job, DF_PREPARED_SUM_PLANE, row, column + c) =
+            vf_sum(vf_load_as(stored.type, stored.data, c));
+    }
+}
+
+/* Writes one head of one row of the output from its o. */
+static void finish_head(const df_job *job, int32_t row, int32_t head, const float *o) {
+    const int32_t size = job->value_size;
+    const df_tensor y = df_tensor_at(job->output, row, (int64_t)head * size);
+    if (!job->has_post) {
+        store_row(y, size, o);
+        return;
+    }
+    const vf scale = vf_splat(gdn_rms_scale(job, sum_of_squares(o, size)));
+    alignas(64) float gates[DF_MAX_HEAD_SIZE];
+    const float *z = row_as_f32(df_tensor_at(job->z, row, (int64_t)head * size), size, gates);
+    activate(z, size, job->weights.gate_is_silu, gates);
+    const df_tensor norm = job->weights.norm;
+    for (int32_t c = 0; c < size; c += VF_LANES) {
+        const vf multiplier = gdn_multiplier(job, vf_load_as(norm.type, norm.data, c));
+        vf_store_as(y.type, y.data, c,
+                    gdn_output(vf_load(o + c), scale, multiplier, vf_load(gates + c)));
+    }
+    if (job->prepared) {
+        store_prepared(job, row, head * size);
+    }
+}
+
+DF_INLINE void zero_columns(df_tensor tensor, int32_t row, int32_t column, int32_t count) {
+    memset(df_tensor_at(tensor, row, column).data, 0, (size_t)(count * tensor.column_bytes));
+}
+
+static void zero_head(const df_job *job, int32_t row, int32_t head) {
+    zero_columns(job->output, row, head * job->value_size, job->value_size);
+    if (job->prepared) {
+        store_prepared(job, row, head * job->value_size);
+    }
+}
+
+#endif
