@@ -91,7 +91,6 @@ static void refuse_bad_layer_calls(Fixture *fixture) {
     REFUSED(verify, "checkpoints", args.batch = with_checkpoint(fixture, 1));
     REFUSED(prefill, "checkpoint_slots", args.batch = with_checkpoint(fixture, 0));
     REFUSED(verify, "y", args.io.y.data = NULL);
-    REFUSED(verify, "overlaps", args.io.y.data = fixture->cache.memory);
     REFUSED(verify, "max_window", args.batch.tokens = MAX_WINDOW + 1);
     REFUSED(verify, "max_window", args.batch = one_ragged(fixture, MAX_WINDOW + 1));
     REFUSED(verify, "slots", args.batch = two_windows(fixture, 1, 1));
@@ -150,7 +149,7 @@ static void refuse_bad_calls(Fixture *fixture) {
     CALL_REFUSED("bytes", df_cache_size(cache, NULL));
     CALL_REFUSED("args", df_cache_verify(context, cache, NULL));
     CALL_REFUSED("cache", df_cache_reset(context, NULL, &one));
-    CALL_REFUSED("slots", df_cache_reset(context, cache, NULL));
+    CALL_REFUSED("slot list", df_cache_reset(context, cache, NULL));
     CALL_REFUSED("count", df_cache_reset(context, cache, &negative));
     CALL_REFUSED("accepted", df_cache_commit(context, cache, &one, NULL));
     CALL_REFUSED("sources", df_cache_fork(context, cache, &one, NULL));

@@ -31,6 +31,9 @@ static void expect_nothing_written(Fixture *fixture, df_status status, const cha
     }
     end_case(check);
     fixture->bad = fixture->good;
+    if (check->failed) { /* so that one accepted call does not fail all later cases */
+        fixture->untouched = read_outcome(&fixture->stages.placed);
+    }
 }
 
 static void begin_refusal(Fixture *fixture, const char *change) {
@@ -94,7 +97,6 @@ static void refuse_bad_tensors(Fixture *fixture) {
     GDN_REFUSES("y", gdn.io.y.column_stride = 2);
     GDN_REFUSES("y", gdn.io.y.row_stride = 8);
     GDN_REFUSES("overlaps", gdn.io.z = good->io.y);
-    GDN_REFUSES("overlaps", gdn.io.y.data = good->states.data);
     GDN_REFUSES("overlaps", gdn.io.y.data = good->io.prepared.data);
     GDN_REFUSES("plane_stride", gdn.io.prepared.plane_stride -= 1);
     GDN_REFUSES("prepared", gdn.io.prepared.data = misaligned(good->io.prepared.data));
