@@ -1,0 +1,21 @@
+# Leaves an importable package in this build directory: PYTHONPATH=build/python.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+set(package ${CMAKE_CURRENT_BINARY_DIR}/deltafold)
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.c)
+Python_add_library(deltafold_python MODULE ${sources})
+target_compile_definitions(deltafold_python PRIVATE Py_LIMITED_API=0x030B0000)
+target_link_libraries(deltafold_python PRIVATE deltafold_static)
+set_target_properties(deltafold_python PROPERTIES
+  OUTPUT_NAME _native
+  SUFFIX .abi3.so
+  C_VISIBILITY_PRESET hidden
+  LIBRARY_OUTPUT_DIRECTORY ${package})
+install(TARGETS deltafold_python LIBRARY DESTINATION deltafold COMPONENT python EXCLUDE_FROM_ALL)
+
+file(MAKE_DIRECTORY ${package})
+file(GLOB modules CONFIGURE_DEPENDS deltafold/*.py)
+foreach(module IN LISTS modules)
+  cmake_path(GET module FILENAME name)
+  file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC)
+endforeach()

@@ -1,0 +1,41 @@
+"""The recurrent core of hybrid language models, for PyTorch tensors."""
+
+from typing import TypeVar
+
+# Before the extension, which then binds to torch's OpenMP runtime and shares its threads.
+import torch
+
+from deltafold import _native
+from deltafold._cache import StateCache
+from deltafold._gdn import GdnFeatures, gdn, gdn_delta, gdn_post, gdn_pre
+from deltafold._runtime import check_faults
+from deltafold._weights import GdnShape, GdnWeights
+
+__version__ = _native.VERSION
+__all__ = [
+    "GdnFeatures",
+    "GdnShape",
+    "GdnWeights",
+    "StateCache",
+    "check_faults",
+    "gdn",
+    "gdn_delta",
+    "gdn_post",
+    "gdn_pre",
+    "patch",
+]
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+
+def patch(model: _Model, *, max_rollback: int = 64) -> _Model:
+    """Makes a transformers model run on deltafold, in place and for inference, and returns it.
+
+    It knows qwen4_exp, qwen3_5, qwen3_5_moe and qwen3_next, and refuses any other model.
+    `max_rollback` is the longest draft that assisted generation can take back.
+    """
+    # Importing transformers takes seconds, which callers of the kernels alone should not pay.
+    from deltafold._patch import patch_model
+
+    patch_model(model, max_rollback)
+    return model

@@ -1,0 +1,180 @@
+"""The Gated DeltaNet layer, and its three stages alone."""
+
+from typing import NamedTuple, TypedDict, Unpack
+
+import torch
+from torch import Tensor
+
+from deltafold import _native
+from deltafold._runtime import Indices, runtime_for
+from deltafold._weights import GdnShape, GdnWeights, HeadOrder, require_tensor
+
+
+class WindowOptions(TypedDict, total=False):
+    """How rows form sequences, beyond `cu_seqlens` and `slots`.
+
+    sequences: without cu_seqlens and slots, this many sequences share the rows equally.
+    max_seqlen: no sequence in cu_seqlens is longer; a GPU then runs windows in one launch.
+    padding_slot: a slot that is padding like -1 (vLLM: 0).
+    """
+
+    sequences: int | None
+    max_seqlen: int | None
+    padding_slot: int | None
+
+
+class PromptOptions(WindowOptions, total=False):
+    """State and history after row checkpoint_rows[i] also go to slot checkpoint_slots[i]."""
+
+    checkpoint_rows: Indices | None
+    checkpoint_slots: Indices | None
+
+
+class BatchOptions(PromptOptions, total=False):
+    """fresh: a flag for each sequence, to start from zero without reading its slot."""
+
+    fresh: Indices | None
+
+
+def describe_batch(
+    commit: int | Indices | None,
+    cu_seqlens: Indices | None,
+    slots: Indices | None,
+    sequences: int | None = None,
+    max_seqlen: int | None = None,
+    padding_slot: int | None = None,
+    fresh: Indices | None = None,
+    checkpoint_rows: Indices | None = None,
+    checkpoint_slots: Indices | None = None,
+) -> tuple[object, ...]:
+    """What `read_batch` in native/gdn_arguments.c reads."""
+    return (
+        commit,
+        cu_seqlens,
+        slots,
+        sequences,
+        max_seqlen,
+        padding_slot,
+        fresh,
+        checkpoint_rows,
+        checkpoint_slots,
+    )
+
+
+def gdn(
+    weights: GdnWeights,
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    history: Tensor,
+    commit: int | Indices | None = None,
+    cu_seqlens: Indices | None = None,
+    slots: Indices | None = None,
+    exact: bool | None = None,
+    *,
+    out: Tensor | None = None,
+    prepared: Tensor | None = None,
+    **options: Unpack[BatchOptions],
+) -> Tensor:
+    """Runs the whole layer. Returns y [T, Hv*V], and updates state and history in place.
+
+    Args:
+        qkv, z, a, b: [T, C], [T, Hv*V], [T, Hv] and [T, Hv], with any strides.
+        state: float32 [slots, Hv, V, K]. Pass a [K, V] pool as `pool.transpose(2, 3)`.
+        history: [slots, 3, C] in qkv's type or float32. Pass [C, 3] as `pool.transpose(1, 2)`.
+        commit: how many of each sequence's tokens reach its state: all, a number, or one number
+            for each sequence. 0 verifies, and writes nothing.
+        cu_seqlens: [sequences + 1] row offsets. Without it the sequences share the rows equally.
+        slots: [sequences], where -1 is padding. Without it sequence i has slot i.
+        exact: keep 16-bit prompts on a GPU on the exact path too.
+        out: where y goes. Otherwise it is a new tensor of qkv's type.
+        prepared: float32 [5, T, Hv*V], to receive the planes for a quantised matrix product.
+    """
+    io = (qkv, z, a, b, out, prepared)
+    batch = describe_batch(commit, cu_seqlens, slots, **options)
+    runtime = runtime_for(weights.device)
+    return runtime.run(_native.gdn, weights._native, io, batch, state, history, exact)
+
+
+class GdnFeatures(NamedTuple):
+    """What the pre stage hands to the delta rule."""
+
+    q: Tensor  # [T, Hk*K]
+    k: Tensor  # [T, Hk*K]
+    v: Tensor  # [T, Hv*V]
+    decay_factor: Tensor  # [T, Hv]: g itself, in [0, 1]; not its logarithm
+    beta: Tensor  # [T, Hv]
+
+
+def gdn_pre(
+    weights: GdnWeights,
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    history: Tensor,
+    commit: int | Indices | None = None,
+    cu_seqlens: Indices | None = None,
+    slots: Indices | None = None,
+    *,
+    out: GdnFeatures | None = None,
+    **options: Unpack[BatchOptions],
+) -> GdnFeatures:
+    """The convolution, L2 norms and gates, in float32 unless `out` has other types."""
+    if out is None:
+        tokens, shape = len(require_tensor("qkv", qkv, 2)), weights.shape
+        widths = (*[shape.key_width] * 2, shape.value_width, *[shape.value_heads] * 2)
+        out = GdnFeatures(*(qkv.new_empty(tokens, width, dtype=torch.float32) for width in widths))
+    batch = describe_batch(commit, cu_seqlens, slots, **options)
+    runtime = runtime_for(weights.device)
+    runtime.run(_native.gdn_pre, weights._native, qkv, a, b, batch, history, out)
+    return out
+
+
+def gdn_delta(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    decay_factor: Tensor | None,
+    beta: Tensor,
+    state: Tensor,
+    commit: int | Indices | None = None,
+    cu_seqlens: Indices | None = None,
+    slots: Indices | None = None,
+    exact: bool | None = None,
+    *,
+    log_decay: Tensor | None = None,
+    head_order: HeadOrder = "grouped",
+    normalize_qk: bool = False,
+    q_scale: float = 1.0,
+    out: Tensor | None = None,
+    **options: Unpack[BatchOptions],
+) -> Tensor:
+    """The delta rule. Returns o [T, Hv*V] in v's type: `gdn_delta(*gdn_pre(...), state)`.
+
+    Args:
+        decay_factor: g itself, in [0, 1]; or None, with its logarithm (FLA's `g`) as `log_decay`.
+        normalize_qk: first divide each head of q and k by its length.
+        q_scale: then multiply q by this.
+    """
+    _, value_heads, value_size, key_size = require_tensor("state", state, 4).shape
+    key_heads = require_tensor("q", q, 2).shape[1] // max(key_size, 1)
+    if not abs(q_scale) >= torch.finfo(torch.float32).tiny:
+        raise ValueError(f"q_scale must not be zero in float32, but is {q_scale}")
+    shape = GdnShape(key_heads, value_heads, key_size, value_size, head_order).native()
+    inputs = ((q, k, v, decay_factor, beta), log_decay, normalize_qk, q_scale)
+    batch = describe_batch(commit, cu_seqlens, slots, **options)
+    return runtime_for(q.device).run(_native.gdn_delta, shape, *inputs, batch, state, out, exact)
+
+
+def gdn_post(
+    weights: GdnWeights,
+    o: Tensor,
+    z: Tensor,
+    *,
+    out: Tensor | None = None,
+    prepared: Tensor | None = None,
+) -> Tensor:
+    """The gated norm. Returns y [T, Hv*V] in z's type."""
+    return runtime_for(weights.device).run(_native.gdn_post, weights._native, o, z, out, prepared)

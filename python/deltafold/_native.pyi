@@ -1,0 +1,30 @@
+from collections.abc import Callable
+
+from torch import Tensor
+
+VERSION: str
+DF_CPU: int
+DF_CUDA: int
+DF_NO_DEPENDENT_LAUNCH: int
+DF_HEADS_GROUPED: int
+DF_HEADS_TILED: int
+DF_GATE_SIGMOID: int
+DF_GATE_SILU: int
+
+def check_backend(backend: int, /) -> None: ...
+def check_fault(fault: int, /) -> None: ...
+def check_shape(shape: tuple[int, ...], /) -> None: ...
+def cache_size(description: tuple[object, ...], /) -> int: ...
+
+# These are called through Runtime.run.
+gdn: Callable[..., Tensor]
+gdn_pre: Callable[..., None]
+gdn_delta: Callable[..., Tensor]
+gdn_post: Callable[..., Tensor]
+cache_prefill: Callable[..., Tensor]
+cache_verify: Callable[..., Tensor]
+cache_commit: Callable[..., None]
+cache_reset: Callable[..., None]
+cache_fork: Callable[..., None]
+cache_export: Callable[..., None]
+cache_import: Callable[..., None]

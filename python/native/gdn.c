@@ -1,0 +1,147 @@
+/* Bindings of the Gated DeltaNet layer and its three stages. */
+#include "gdn_arguments.h"
+#include "module.h"
+
+static df_states read_states(call *self, PyObject *object, df_gdn_shape shape) {
+    extent expected = {4, {ANY_SIZE, shape.value_heads, shape.value_size, shape.key_size}};
+    tensor pool = read_floats(self, "state", object, WRITE, expected);
+    if (pool.element != F32)
+        call_fail(self, PyExc_TypeError, "state must be float32");
+    bool keys_packed = pool.stride[3] == 1;
+    if (!keys_packed && pool.stride[2] != 1)
+        call_fail(self, PyExc_ValueError, "state needs a stride of 1 along V or K");
+    return (df_states){
+        .data = pool.data,
+        .slots = narrow_count(self, "the number of states", pool.size[0]),
+        .layout = keys_packed ? DF_STATE_VK : DF_STATE_KV,
+        .slot_stride = pool.stride[0],
+        .head_stride = pool.stride[1],
+        .row_stride = pool.stride[keys_packed ? 2 : 3],
+    };
+}
+
+static df_histories read_histories(call *self, PyObject *object, df_gdn_shape shape) {
+    extent expected = {3, {ANY_SIZE, 3, channels(shape)}};
+    tensor pool = read_floats(self, "history", object, WRITE, expected);
+    return (df_histories){
+        .data = pool.data,
+        .dtype = (df_dtype)pool.element,
+        .slots = narrow_count(self, "the number of histories", pool.size[0]),
+        .slot_stride = pool.stride[0],
+        .tap_stride = pool.stride[1],
+        .channel_stride = pool.stride[2],
+    };
+}
+
+static PyObject *check_shape(PyObject *Py_UNUSED(module), PyObject *tuple) {
+    call self = {0};
+    df_gdn_shape shape = read_shape(&self, tuple);
+    size_t bytes = 0;
+    RUN(&self, df_gdn_workspace(&self.context, &shape, NULL, &bytes));
+    return call_end(&self, Py_None);
+}
+
+static PyObject *gdn(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *frame, *weights, *io, *batch, *state, *history, *y = NULL;
+    int exact;
+    if (!PyArg_ParseTuple(arguments, "OOOOOOp", &frame, &weights, &io, &batch, &state, &history,
+                          &exact))
+        return NULL;
+    call self = call_begin(frame);
+    self.context.exact = exact;
+    df_gdn_args args = {.weights = read_weights(&self, weights)};
+    df_gdn_shape shape = args.weights.shape;
+    int32_t tokens = 0;
+    args.io = read_io(&self, io, shape, &tokens, &y);
+    args.batch = read_batch(&self, batch, tokens);
+    args.states = read_states(&self, state, shape);
+    args.histories = read_histories(&self, history, shape);
+    reserve_gdn_workspace(&self, &shape, &args.batch);
+    RUN(&self, df_gdn(&self.context, &args));
+    return call_end(&self, y);
+}
+
+typedef struct feature_objects {
+    PyObject *q, *k, *v, *decay_factor, *beta;
+} feature_objects;
+
+static df_gdn_features read_features(call *self, feature_objects objects, tensor_use use,
+                                     df_gdn_shape shape, int32_t tokens) {
+    df_gdn_features features = {0};
+    features.q = read_matrix(self, "q", objects.q, use, tokens, key_width(shape));
+    features.k = read_matrix(self, "k", objects.k, use, tokens, key_width(shape));
+    features.v = read_matrix(self, "v", objects.v, use, tokens, value_width(shape));
+    features.beta = read_matrix(self, "beta", objects.beta, use, tokens, shape.value_heads);
+    if (objects.decay_factor != Py_None)
+        features.decay_factor =
+            read_matrix(self, "decay_factor", objects.decay_factor, use, tokens, shape.value_heads);
+    return features;
+}
+
+static PyObject *gdn_pre(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *frame, *weights, *qkv, *a, *b, *batch, *history;
+    feature_objects out;
+    if (!PyArg_ParseTuple(arguments, "OOOOOOO(OOOOO)", &frame, &weights, &qkv, &a, &b, &batch,
+                          &history, &out.q, &out.k, &out.v, &out.decay_factor, &out.beta))
+        return NULL;
+    call self = call_begin(frame);
+    df_gdn_pre_args args = {.weights = read_weights(&self, weights)};
+    df_gdn_shape shape = args.weights.shape;
+    int32_t tokens = 0;
+    args.qkv = read_token_rows(&self, "qkv", qkv, channels(shape), &tokens);
+    args.a = read_matrix(&self, "a", a, READ, tokens, shape.value_heads);
+    args.b = read_matrix(&self, "b", b, READ, tokens, shape.value_heads);
+    args.batch = read_batch(&self, batch, tokens);
+    args.histories = read_histories(&self, history, shape);
+    args.features = read_features(&self, out, WRITE, shape, tokens);
+    RUN(&self, df_gdn_pre(&self.context, &args));
+    return call_end(&self, Py_None);
+}
+
+static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *frame, *shape, *log_decay, *batch, *state, *o;
+    feature_objects in;
+    df_gdn_delta_args args = {0};
+    int normalize_qk, exact;
+    if (!PyArg_ParseTuple(arguments, "OO(OOOOO)OpfOOOp", &frame, &shape, &in.q, &in.k, &in.v,
+                          &in.decay_factor, &in.beta, &log_decay, &normalize_qk, &args.q_scale,
+                          &batch, &state, &o, &exact))
+        return NULL;
+    call self = call_begin(frame);
+    self.context.exact = exact;
+    args.normalize_qk = normalize_qk;
+    args.shape = read_shape(&self, shape);
+    int32_t tokens = 0;
+    read_token_rows(&self, "q", in.q, key_width(args.shape), &tokens);
+    args.features = read_features(&self, in, READ, args.shape, tokens);
+    if (log_decay != Py_None)
+        args.log_decay =
+            read_matrix(&self, "log_decay", log_decay, READ, tokens, args.shape.value_heads);
+    args.batch = read_batch(&self, batch, tokens);
+    args.states = read_states(&self, state, args.shape);
+    args.o = read_output(&self, "out", &o, in.v, tokens, value_width(args.shape));
+    reserve_gdn_workspace(&self, &args.shape, &args.batch);
+    RUN(&self, df_gdn_delta(&self.context, &args));
+    return call_end(&self, o);
+}
+
+static PyObject *gdn_post(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *frame, *weights, *o, *z, *y, *prepared;
+    if (!PyArg_ParseTuple(arguments, "OOOOOO", &frame, &weights, &o, &z, &y, &prepared))
+        return NULL;
+    call self = call_begin(frame);
+    df_gdn_post_args args = {.weights = read_weights(&self, weights)};
+    int64_t width = value_width(args.weights.shape);
+    args.o = read_token_rows(&self, "o", o, width, &args.tokens);
+    args.z = read_matrix(&self, "z", z, READ, args.tokens, width);
+    args.y = read_output(&self, "out", &y, z, args.tokens, width);
+    args.prepared = read_prepared(&self, prepared, args.weights.shape, args.tokens);
+    RUN(&self, df_gdn_post(&self.context, &args));
+    return call_end(&self, y);
+}
+
+PyMethodDef gdn_functions[] = {
+    {"check_shape", check_shape, METH_O, NULL}, {"gdn", gdn, METH_VARARGS, NULL},
+    {"gdn_pre", gdn_pre, METH_VARARGS, NULL},   {"gdn_delta", gdn_delta, METH_VARARGS, NULL},
+    {"gdn_post", gdn_post, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
+};

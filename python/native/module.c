@@ -1,0 +1,50 @@
+/* The extension module deltafold._native. */
+#include "module.h"
+
+#include "call.h"
+
+static PyObject *raise_status(df_status status) {
+    call self = {0};
+    call_check(&self, status);
+    return call_end(&self, Py_None);
+}
+
+static PyObject *check_backend(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int backend;
+    if (!PyArg_ParseTuple(arguments, "i", &backend))
+        return NULL;
+    return raise_status(df_backend_check((df_backend)backend));
+}
+
+static PyObject *check_fault(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned fault;
+    if (!PyArg_ParseTuple(arguments, "I", &fault))
+        return NULL;
+    return raise_status(df_fault_status(fault));
+}
+
+static PyMethodDef functions[] = {
+    {"check_backend", check_backend, METH_VARARGS, NULL},
+    {"check_fault", check_fault, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static int add_constants(PyObject *module) {
+    return PyModule_AddStringConstant(module, "VERSION", df_version()) ||
+           PyModule_AddIntMacro(module, DF_CPU) || PyModule_AddIntMacro(module, DF_CUDA) ||
+           PyModule_AddIntMacro(module, DF_NO_DEPENDENT_LAUNCH) ||
+           PyModule_AddIntMacro(module, DF_HEADS_GROUPED) ||
+           PyModule_AddIntMacro(module, DF_HEADS_TILED) ||
+           PyModule_AddIntMacro(module, DF_GATE_SIGMOID) ||
+           PyModule_AddIntMacro(module, DF_GATE_SILU);
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "deltafold._native",
+                                     .m_size = -1, .m_methods = functions};
+    PyObject *module = call_import_torch() ? NULL : PyModule_Create(&definition);
+    if (module && (add_constants(module) || PyModule_AddFunctions(module, gdn_functions) ||
+                   PyModule_AddFunctions(module, cache_functions)))
+        Py_CLEAR(module);
+    return module;
+}
