@@ -1,0 +1,66 @@
+"""transformers models with the real layer shapes and gate ranges, and seeded weights."""
+
+import copy
+import importlib
+import sys
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import deltafold as df
+from seeded import real_gates
+
+QWEN3_5_08B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+
+
+def use_reference_kernels() -> None:
+    """Keeps stock models on transformers' own code: it would take FLA's, even for CPU tensors."""
+    installed = sys.modules.get("fla")
+    sys.modules["fla"] = None  # type: ignore[assignment]
+    for family in ("qwen4_exp", "qwen3_5", "qwen3_5_moe", "qwen3_next"):
+        importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    del sys.modules["fla"]
+    if installed:
+        sys.modules["fla"] = installed
+
+
+def seed_gdn_layers(model: Any, seed: int) -> None:
+    """transformers' initial values leave these layers too mild to show a fault."""
+    generator = torch.Generator().manual_seed(seed)
+    for layer in model.modules():
+        if hasattr(layer, "A_log"):
+            conv, norm = layer.conv1d.weight, layer.norm.weight
+            values = (
+                *real_gates(len(layer.A_log), generator),
+                0.5 * torch.randn(conv.shape, generator=generator),
+                1 + 0.2 * torch.randn(norm.shape, generator=generator),
+            )
+            for weight, value in zip((layer.A_log, layer.dt_bias, conv, norm), values, strict=True):
+                weight.data.copy_(value)
+
+
+def build_model(
+    settings: dict[str, Any], device: str = "cpu", seed: int = 0, kind: Any = AutoModelForCausalLM
+) -> Any:
+    torch.manual_seed(seed)
+    with torch.device(device):
+        model = kind.from_config(AutoConfig.for_model(**copy.deepcopy(settings)))
+    seed_gdn_layers(model, seed)
+    return model.eval()
+
+
+def patched_twin(model: Any, **options: int) -> Any:
+    """A patched copy that shares the model's parameters."""
+    shared = {id(parameter): parameter for parameter in model.parameters()}
+    return df.patch(copy.deepcopy(model, shared), **options)
