@@ -1,0 +1,100 @@
+"""Models with each family's real Gated DeltaNet layer, and everything else small."""
+
+import torch
+from transformers import AutoModelForImageTextToText
+
+from seeded_models import build_model, use_reference_kernels
+
+use_reference_kernels()
+
+VOCABULARY = 96
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+SETTINGS = {
+    "qwen4_exp": {
+        **_COMMON,
+        **_EXPERTS,
+        "model_type": "qwen4_exp_text",
+        "linear_num_value_heads": 48,
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 16,
+        "ple_layer_ids": [1],
+        "ngram_vocab_size_base": 101,
+        "eos_token_id": 1,
+        "head_dim": 64,
+        "indexer_n_heads": 8,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 64,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
+    "qwen3_5": {
+        **_COMMON,
+        "model_type": "qwen3_5_text",
+        "linear_num_value_heads": 16,
+        "intermediate_size": 64,
+    },
+    "qwen3_5_moe": {**_COMMON, **_EXPERTS, "model_type": "qwen3_5_moe_text"},
+    "qwen3_next": {**_COMMON, **_EXPERTS, "model_type": "qwen3_next"},
+}
+FAMILIES = list(SETTINGS)
+IMAGE_TOKEN = VOCABULARY - 1
+
+
+def small_model(family, device="cpu", seed=0, **changes):
+    model = build_model({**SETTINGS[family], **changes}, seed=seed)
+    model.generation_config.eos_token_id = None
+    for name, parameter in model.named_parameters():
+        if name.endswith("ple.conv1d.weight"):  # starts at zero, which would hide its history
+            parameter.data.normal_(std=0.5)
+    return model.to(device)
+
+
+def small_multimodal_model(family, device="cpu"):
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    settings = {
+        "model_type": family,
+        "text_config": SETTINGS[family],
+        "vision_config": {**vision, "out_hidden_size": 64, "patch_size": 2},
+        "image_token_id": IMAGE_TOKEN,
+    }
+    model = build_model(settings, kind=AutoModelForImageTextToText)
+    model.generation_config.eos_token_id = None
+    return model.to(device)
+
+
+def random_tokens(batch, length, device="cpu", seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, IMAGE_TOKEN, (batch, length), generator=generator).to(device)
+
+
+def greedy(model, tokens, new_tokens=8, **options):
+    """The sequences, and the logits [batch, new_tokens, vocabulary] that chose them."""
+    output = model.generate(
+        tokens,
+        do_sample=False,
+        max_new_tokens=new_tokens,
+        return_dict_in_generate=True,
+        output_logits=True,
+        **options,
+    )
+    return output.sequences, torch.stack(output.logits, dim=1)
+
+
+def assert_same_generation(actual, expected):
+    assert actual[0].tolist() == expected[0].tolist()
+    torch.testing.assert_close(actual[1], expected[1], atol=2e-4, rtol=0)
