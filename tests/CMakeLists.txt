@@ -1,0 +1,34 @@
+# One test for each group of `deltafold check`, named in that command's own table.
+set(group_table ${PROJECT_SOURCE_DIR}/tools/check/check.c)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${group_table})
+file(READ ${group_table} source)
+string(REGEX MATCHALL "\"[a-z0-9-]+\",[ \n]+check_" rows "${source}")
+if(NOT rows)
+  message(FATAL_ERROR "No check groups found in ${group_table}")
+endif()
+if(DF_SANITIZE)
+  set(subset --quick)
+endif()
+foreach(row ${rows})
+  string(REGEX MATCH "[a-z0-9-]+" group ${row})
+  add_test(NAME check.${group} COMMAND deltafold_command check --only ${group} ${subset})
+endforeach()
+
+add_test(NAME command_line COMMAND ${CMAKE_COMMAND}
+  -DCOMMAND=$<TARGET_FILE:deltafold_command> -P ${CMAKE_CURRENT_SOURCE_DIR}/c/command_line.cmake)
+
+function(df_add_c_test name)
+  add_executable(${name} c/${name}.c)
+  target_link_libraries(${name} PRIVATE df_tools)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE C)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+df_add_c_test(planted_errors)
+
+# This one replaces malloc, as the sanitizers do too.
+include(CheckFunctionExists)
+check_function_exists(__libc_malloc DF_HAS_GLIBC)
+if(DF_HAS_GLIBC AND NOT DF_SANITIZE)
+  df_add_c_test(no_allocation)
+endif()

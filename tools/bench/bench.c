@@ -1,0 +1,239 @@
+#include "bench/bench.h"
+
+#include "commands.h"
+#include "support/report.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { ALL_TOKENS = INT32_MAX, MIN_SAMPLES = 3, MAX_SAMPLES = 1001, MAX_PASSES = 8 };
+
+/* Where a case runs when --only does not name it, and what it varies. */
+enum { ON_CPU = 1, ON_GPU = 2, ON_BOTH = 3, MANY_BATCHES = 4, CACHED = 8 };
+
+typedef struct Case {
+    const char *name;
+    Prepare *prepare;
+    int32_t tokens, accepted;
+    unsigned traits;
+    const char *summary;
+} Case;
+
+static const Case cases[] = {
+    {"decode", prepare_gdn, 1, ALL_TOKENS, ON_BOTH | MANY_BATCHES, "one token, state written"},
+    {"verify4", prepare_gdn, 4, 0, ON_BOTH, "a window of 4, nothing written"},
+    {"verify8", prepare_gdn, 8, 0, ON_BOTH, "a window of 8, nothing written"},
+    {"prefill", prepare_gdn, 2048, ALL_TOKENS, ON_BOTH, "a prompt on the exact path"},
+    {"cache-decode", prepare_cache, 1, ALL_TOKENS, ON_BOTH | MANY_BATCHES | CACHED,
+     "one token through the cache, with its commit"},
+    {"round", prepare_gdn, 4, 3, ON_BOTH | MANY_BATCHES,
+     "a window of 4 with 3 committed, known in advance"},
+    {"cache-round", prepare_cache, 4, 3, ON_BOTH | MANY_BATCHES | CACHED,
+     "a window of 4 through the cache, then a commit of 3"},
+    {"delta-decode", prepare_delta, 1, ALL_TOKENS, ON_CPU, "decode, the delta rule alone"},
+    {"delta-verify4", prepare_delta, 4, 0, ON_CPU, "verify4, the delta rule alone"},
+    {"delta-verify8", prepare_delta, 8, 0, ON_CPU, "verify8, the delta rule alone"},
+    {"delta-prefill", prepare_delta, 2048, ALL_TOKENS, ON_CPU, "prefill, the delta rule alone"},
+    {"subnormal", prepare_subnormal_gdn, 4, 0, 0, "verify4 on states that are half subnormal"},
+};
+
+typedef struct Bench {
+    const Options *options;
+    Device *device;
+    Peak peak;
+} Bench;
+
+typedef struct Sample {
+    const Workload *workload;
+    df_context context;
+    int32_t passes;
+} Sample;
+
+static void run_sample(void *argument) {
+    const Sample *sample = argument;
+    for (int32_t i = 0; i < sample->passes; i++) {
+        sample->workload->pass(&sample->context, sample->workload->data);
+    }
+}
+
+/* The median time of one layer. */
+static double measure(const Bench *bench, const Workload *workload, uint32_t switches) {
+    Sample sample = {workload, workload->context, workload->passes};
+    sample.context.switches = switches;
+    if (!sample.passes) { /* enough to hide the start of a graph */
+        double pass_seconds = workload->layers * limit_seconds(workload->cost, bench->peak);
+        sample.passes = (int32_t)fmin(MAX_PASSES, ceil(1e-3 / pass_seconds));
+    }
+    int32_t milliseconds = bench->options->milliseconds;
+    if (!milliseconds) {
+        milliseconds = bench->device->is_gpu ? 25 : 300;
+    }
+
+    Scope scope = scope_open();
+    Recording recording = device_record(bench->device, run_sample, &sample);
+    replay(&recording); /* to warm up */
+    double samples[MAX_SAMPLES];
+    int32_t count = 0;
+    double end = wall_seconds() + 1e-3 * milliseconds;
+    while (count < MIN_SAMPLES || (count < MAX_SAMPLES && wall_seconds() < end)) {
+        samples[count++] = replay(&recording);
+    }
+    scope_close(scope);
+    require(df_take_fault(&sample.context));
+    return median(samples, count) / sample.passes / workload->layers;
+}
+
+static void start_table(const Bench *bench) {
+    static Column columns[] = {
+        {"case", "case", 13, TEXT_COLUMN},
+        {"batch", "batch", 5, 0},
+        {"tokens", "tokens", 6, 0},
+        {"accepted", "accepted", 8, 0},
+        {"write_back_after", "policy", 6, 0},
+        {"layers", "layers", 6, 0},
+        {"microseconds", "us a layer", 10, 2},
+        {"microseconds_without_dependent_launch", "no overlap", 10, 2},
+        {"limit_microseconds", "limit", 9, 2},
+        {"percent_of_limit", "% of limit", 10, 0},
+        {"bound", "bound", 0, TEXT_COLUMN},
+    };
+    enum { POLICY = 4, NO_OVERLAP = 7 };
+    if (!bench->options->write_back_after.count) {
+        columns[POLICY].title = NULL;
+    }
+    if (!bench->device->is_gpu || bench->options->has_switches) {
+        columns[NO_OVERLAP].title = NULL;
+    }
+    report_table("rows", columns, COUNT(columns));
+}
+
+static void run_row(const Bench *bench, const Case *which, const Setting *setting) {
+    Scope scope = scope_open();
+    set_activity(which->name);
+    Workload workload = which->prepare(bench->device, setting);
+    double seconds = measure(bench, &workload, bench->options->switches);
+    double without_overlap = NAN;
+    if (bench->device->is_gpu && !bench->options->has_switches) {
+        without_overlap = measure(bench, &workload, DF_NO_DEPENDENT_LAUNCH);
+    }
+    double limit = limit_seconds(workload.cost, bench->peak);
+    report_row((Cell[]){
+        {.text = which->name},
+        {setting->batch},
+        {setting->tokens},
+        {setting->accepted},
+        {which->traits & CACHED ? (double)setting->write_back_after : NAN},
+        {workload.layers},
+        {1e6 * seconds},
+        {1e6 * without_overlap},
+        {1e6 * limit},
+        {100 * limit / seconds},
+        {.text = limit_name(workload.cost, bench->peak)},
+    });
+    scope_close(scope);
+}
+
+static IntList given_or(IntList given, IntList otherwise) {
+    return given.count ? given : otherwise;
+}
+
+static IntList default_batches(const Bench *bench, const Case *which) {
+    if (!(which->traits & MANY_BATCHES)) {
+        return (IntList){1, {1}};
+    }
+    return bench->device->is_gpu ? (IntList){5, {1, 8, 32, 128, 256}} : (IntList){3, {1, 8, 32}};
+}
+
+static void run_case(const Bench *bench, const Case *which) {
+    const Options *options = bench->options;
+    IntList batches = given_or(options->batches, default_batches(bench, which));
+    IntList tokens = given_or(options->tokens, (IntList){1, {which->tokens}});
+    IntList policies = {1, {0}};
+    if (which->traits & CACHED) {
+        policies = given_or(options->write_back_after, policies);
+    }
+    int32_t accepted = options->has_accepted ? options->accepted : which->accepted;
+    Setting setting = {.shape = options->shape,
+                       .dtype = chosen_dtype(options),
+                       .layout = options->layout,
+                       .layers = options->layers};
+    for (int32_t b = 0; b < batches.count; b++) {
+        for (int32_t t = 0; t < tokens.count; t++) {
+            for (int32_t p = 0; p < policies.count; p++) {
+                setting.batch = batches.values[b];
+                setting.tokens = tokens.values[t];
+                setting.accepted = (int32_t)smaller(accepted, setting.tokens);
+                setting.write_back_after = policies.values[p];
+                run_row(bench, which, &setting);
+            }
+        }
+    }
+}
+
+static bool case_exists(const char *name) {
+    for (int32_t i = 0; i < COUNT(cases); i++) {
+        if (strcmp(cases[i].name, name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool is_chosen(const Options *options, const Case *which) {
+    unsigned here = chosen_backend(options) == DF_CUDA ? ON_GPU : ON_CPU;
+    return options->only ? is_selected(options, which->name) : which->traits & here;
+}
+
+static int64_t largest(const IntList *list, int64_t otherwise) {
+    int64_t result = list->count ? 0 : otherwise;
+    for (int32_t i = 0; i < list->count; i++) {
+        result = larger(result, list->values[i]);
+    }
+    return result;
+}
+
+/* Before any output, so that a wrong option does not leave half a report. */
+static void require_possible(const Options *options, const Case *which) {
+    int64_t tokens = largest(&options->tokens, which->tokens);
+    if (which->traits & CACHED && tokens > DF_MAX_WINDOW) {
+        fatal("%s verifies at most %d tokens; choose other cases with --only", which->name,
+              DF_MAX_WINDOW);
+    }
+    if (tokens * largest(&options->batches, 1) > DF_MAX_TOKENS) {
+        fatal("--batch times --tokens may be at most %d", DF_MAX_TOKENS);
+    }
+}
+
+static void run_cases(const Options *options) {
+    Bench bench = {options, device_open(chosen_backend(options), options->threads), {0, 0}};
+    bench.peak = report_machine(bench.device);
+    report_text("shape", "shape", shape_text(&options->shape).text);
+    report_text("type", "type", dtype_name(chosen_dtype(options)));
+    report_text("layout", "state layout", options->layout == DF_STATE_KV ? "kv" : "vk");
+    start_table(&bench);
+    for (int32_t i = 0; i < COUNT(cases); i++) {
+        if (is_chosen(options, &cases[i])) {
+            run_case(&bench, &cases[i]);
+        }
+    }
+}
+
+int run_bench(const Options *options) {
+    require_known_names(options, case_exists);
+    for (int32_t i = 0; i < COUNT(cases); i++) {
+        if (is_chosen(options, &cases[i])) {
+            require_possible(options, &cases[i]);
+        }
+    }
+    report_open("bench", options->json);
+    if (options->list) {
+        report_list("cases");
+        for (int32_t i = 0; i < COUNT(cases); i++) {
+            report_row((Cell[]){{.text = cases[i].name}, {.text = cases[i].summary}});
+        }
+    } else {
+        run_cases(options);
+    }
+    report_close();
+    return EXIT_SUCCESS;
+}

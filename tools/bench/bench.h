@@ -1,0 +1,48 @@
+/* A benchmark case turns a setting into a workload, which bench.c records, times and reports. */
+#ifndef TOOLS_BENCH_H
+#define TOOLS_BENCH_H
+
+#include "support/cost.h"
+#include "support/model.h"
+
+typedef struct Setting {
+    df_gdn_shape shape;
+    df_dtype dtype;
+    df_state_layout layout;
+    int32_t batch, tokens;
+    int32_t accepted; /* at most `tokens` */
+    int32_t write_back_after;
+    int32_t layers; /* to rotate through; 0: the case's choice */
+} Setting;
+
+typedef struct Workload {
+    /* Calls the library once for each of `layers`. */
+    void (*pass)(const df_context *context, const void *data);
+    const void *data;
+    df_context context;
+    int32_t layers;
+    int32_t passes; /* in one sample; 0: any number will do */
+    Cost cost;      /* of one layer */
+} Workload;
+
+typedef Workload Prepare(Device *device, const Setting *setting);
+
+Prepare prepare_gdn, prepare_subnormal_gdn, prepare_delta, prepare_cache;
+
+/* Every layer's weights, and the rows of all layers one after another. */
+typedef struct Stack {
+    df_gdn_shape shape;
+    int32_t layers;
+    df_gdn_weights *weights;
+    df_batch batch; /* commits all */
+    df_gdn_io io;
+} Stack;
+
+Stack place_stack(Device *device, const Setting *setting);
+df_gdn_io stack_io(const Stack *stack, int32_t layer);
+
+/* Repeats a little random data over a large matrix by device copies, which keeps start-up short. */
+df_matrix random_matrix(Device *device, df_dtype dtype, int64_t rows, int64_t columns, float low,
+                        float high);
+
+#endif

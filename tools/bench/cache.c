@@ -1,0 +1,71 @@
+/* Rounds on the state cache: verify in every layer, then one commit. */
+#include "bench/bench.h"
+
+/* A whole number of write-back cycles of 1, 2, 3, 4, 6 or 8 rounds. */
+enum { ROUNDS_A_SAMPLE = 24 };
+
+typedef struct Round {
+    df_cache cache;
+    df_cache_args *verifies;
+    df_slot_list slots;
+    const int32_t *accepted;
+} Round;
+
+static void round_pass(const df_context *context, const void *data) {
+    const Round *round = data;
+    for (int32_t layer = 0; layer < round->cache.layers; layer++) {
+        require(df_cache_verify(context, &round->cache, &round->verifies[layer]));
+    }
+    require(df_cache_commit(context, &round->cache, &round->slots, round->accepted));
+}
+
+/* Fresh slots hold zeros, which a chip moves faster than real data. */
+static void import_random_states(Device *device, const df_cache *cache) {
+    const df_context *context = &device->context;
+    Scope scope = scope_open();
+    const float *state = random_matrix(device, DF_F32, 1, state_size(&cache->shape), -1, 1).data;
+    const float *history =
+        random_matrix(device, DF_F32, 1, history_size(&cache->shape), -2, 2).data;
+    for (int32_t layer = 0; layer < cache->layers; layer++) {
+        require(df_cache_import(context, cache, layer, 0, state, history));
+    }
+    const int32_t *sources = device_filled(device, 0, cache->slots * sizeof(int32_t));
+    require(df_cache_fork(context, cache, &(df_slot_list){.count = cache->slots}, sources));
+    scope_close(scope);
+}
+
+Workload prepare_cache(Device *device, const Setting *setting) {
+    Stack stack = place_stack(device, setting);
+    int32_t *accepted = new_zeros(setting->batch, sizeof *accepted);
+    for (int32_t i = 0; i < setting->batch; i++) {
+        accepted[i] = setting->accepted;
+    }
+    df_cache cache = {.shape = setting->shape,
+                      .layers = stack.layers,
+                      .slots = setting->batch,
+                      .max_window = (int32_t)larger(setting->tokens, DEFAULT_WINDOW),
+                      .write_back_after = setting->write_back_after};
+    Round *round = new_bytes(sizeof *round);
+    *round = (Round){
+        .cache = place_cache(device, cache),
+        .verifies = new_zeros(stack.layers, sizeof *round->verifies),
+        .slots = {.count = setting->batch, .slots = stack.batch.slots},
+        .accepted = device_clone(device, accepted, setting->batch * sizeof *accepted),
+    };
+    for (int32_t i = 0; i < stack.layers; i++) {
+        round->verifies[i] = (df_cache_args){i, stack.weights[i], stack.batch, stack_io(&stack, i)};
+    }
+    import_random_states(device, &round->cache);
+
+    int32_t cycle =
+        setting->accepted ? write_back_cycle(setting->write_back_after, setting->accepted) : 1;
+    return (Workload){
+        .pass = round_pass,
+        .data = round,
+        .context = device_context(device, &setting->shape, &stack.batch),
+        .layers = stack.layers,
+        .passes = ROUNDS_A_SAMPLE / cycle * cycle,
+        .cost = gdn_cost(&setting->shape, setting->dtype, setting->batch, setting->tokens,
+                         setting->accepted ? 1.0 / cycle : 0),
+    };
+}

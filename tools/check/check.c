@@ -1,0 +1,116 @@
+#include "check/check.h"
+
+#include "commands.h"
+#include "support/report.h"
+
+#include <stdlib.h>
+
+typedef struct NamedGroup {
+    const char *name;
+    Group *run;
+    const char *summary;
+} NamedGroup;
+
+/* tests/CMakeLists.txt reads the names from this table. */
+static const NamedGroup groups[] = {
+    {"windows", check_windows, "the 88-case window matrix, and windows of 9 to 17"},
+    {"prompts", check_prompts, "prompts whole, split and partly committed"},
+    {"batches", check_batches, "ragged and mixed batches, padding, checkpoints"},
+    {"golden", check_golden, "hashes that every back end shares"},
+    {"stages", check_stages, "the three stages alone against the fused call"},
+    {"conventions", check_conventions, "every layout, stride, type and convention"},
+    {"shapes", check_shapes, "head counts and sizes"},
+    {"contexts", check_contexts, "threads, switches, floating-point modes, concurrent callers"},
+    {"accuracy", check_accuracy, "agreement with float64"},
+    {"faults", check_faults, "inputs that have broken other kernels"},
+    {"errors", check_errors, "bad arguments and indices"},
+    {"graphs", check_graphs, "recorded calls replayed with other slots and counts"},
+    {"cache", check_cache, "random uses of the state cache against plain decoding"},
+    {"cache-errors", check_cache_errors, "bad uses of the state cache"},
+};
+
+static bool group_exists(const char *name) {
+    for (int32_t i = 0; i < COUNT(groups); i++) {
+        if (strcmp(groups[i].name, name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static Check new_check(const Options *options, Device *device, const char *group) {
+    return (Check){.device = device,
+                   .group = group,
+                   .random = {options->seed},
+                   .quick = options->quick,
+                   .lean = options->quick || device->context.backend == DF_CPU_SCALAR};
+}
+
+static bool run_group(const Options *options, Device *device, const NamedGroup *group) {
+    Check check = new_check(options, device, group->name);
+    double start = wall_seconds();
+    Scope scope = scope_open();
+    group->run(&check);
+    scope_close(scope);
+    report_row((Cell[]){
+        {.text = device->name},
+        {.text = group->name},
+        {check.cases},
+        {check.failed_cases},
+        {check.skipped_cases},
+        {wall_seconds() - start},
+        {.text = check.first_failure[0] ? check.first_failure : NULL},
+    });
+    return !check.first_failure[0];
+}
+
+static bool run_groups(const Options *options) {
+    static const Column columns[] = {
+        {"backend", "back end", 8, TEXT_COLUMN},
+        {"group", "group", 12, TEXT_COLUMN},
+        {"cases", "cases", 6, 0},
+        {"failed", "failed", 6, 0},
+        {"skipped", "skipped", 7, 0},
+        {"seconds", "seconds", 7, 2},
+        {"first_failure", NULL, 0, TEXT_COLUMN},
+    };
+    report_table("groups", columns, COUNT(columns));
+    bool passed = true;
+    for (df_backend backend = DF_CPU_SCALAR; backend < DF_BACKEND_COUNT; backend++) {
+        if (options->has_backend ? backend != options->backend
+                                 : df_backend_check(backend) != DF_OK) {
+            continue;
+        }
+        Device *device = device_open(backend, options->threads);
+        device->context.switches = options->switches;
+        for (int32_t i = 0; i < COUNT(groups); i++) {
+            if (is_selected(options, groups[i].name)) {
+                passed &= run_group(options, device, &groups[i]);
+            }
+        }
+    }
+    report_flag("passed", "passed", passed);
+    return passed;
+}
+
+int run_check(const Options *options) {
+    require_known_names(options, group_exists);
+    if (options->print_golden) {
+        Device *device = device_open(chosen_backend(options), options->threads);
+        Check check = new_check(options, device, "golden");
+        print_golden_hashes(&check);
+        return check.failed_cases ? EXIT_MISMATCH : EXIT_SUCCESS;
+    }
+    bool passed = true;
+    report_open("check", options->json);
+    if (options->list) {
+        report_list("groups");
+        for (int32_t i = 0; i < COUNT(groups); i++) {
+            report_row((Cell[]){{.text = groups[i].name}, {.text = groups[i].summary}});
+        }
+    } else {
+        passed = run_groups(options);
+    }
+    report_close();
+    return passed ? EXIT_SUCCESS : EXIT_MISMATCH;
+}

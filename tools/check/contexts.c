@@ -1,0 +1,159 @@
+/* Nothing in a context, or in the calling thread, changes a bit. */
+#include "check/float_mode.h"
+#include "check/problem.h"
+
+#include <fenv.h>
+#include <inttypes.h>
+
+enum { CALLERS = 4, CALLS_EACH = 12 };
+
+/* Runs the tasks last first on the calling thread, and counts them in `pool`. */
+static void run_backwards(void *pool, int32_t count, void (*task)(void *argument, int32_t index),
+                          void *argument) {
+    *(int32_t *)pool += count;
+    for (int32_t i = count - 1; i >= 0; i--) {
+        task(argument, i);
+    }
+}
+
+static int32_t tasks_run_backwards;
+
+typedef struct Variant {
+    const char *name;
+    df_context settings;
+} Variant;
+
+static const Variant cpu_variants[] = {
+    {"1 thread", {.threads = 1}},
+    {"3 threads", {.threads = 3}},
+    {"7 threads", {.threads = 7}},
+    {"default threads", {.threads = 0}},
+    {"the caller's threads", {.threads = 5, .parallel_for = run_on_threads}},
+    {"the most threads, run backwards",
+     {.threads = DF_MAX_THREADS, .parallel_for = run_backwards, .pool = &tasks_run_backwards}},
+};
+
+static const Variant gpu_variants[] = {
+    {"no switches", {.switches = 0}},
+    {"neither clusters nor dependent launch",
+     {.switches = DF_NO_CLUSTERS | DF_NO_DEPENDENT_LAUNCH}},
+    {"no dependent launch", {.switches = DF_NO_DEPENDENT_LAUNCH}},
+    {"no clusters", {.switches = DF_NO_CLUSTERS}},
+};
+
+static void check_variants(Check *check, df_gdn_shape shape, int32_t route) {
+    bool is_gpu = check->device->is_gpu;
+    const Variant *variants = is_gpu ? gpu_variants : cpu_variants;
+    int32_t count = is_gpu ? COUNT(gpu_variants) : COUNT(cpu_variants);
+    begin_case(check, "%s, %s", shape_text(&shape).text, route_name(route));
+    Problem problem = route_problem(&check->random, shape, DF_BF16, route);
+    Outcome want = expected_outcome(check, &problem);
+    for (int32_t i = 0; i < (is_gpu && check->quick ? 2 : count); i++) {
+        Device device = *check->device;
+        device.context = variants[i].settings;
+        device.context.backend = check->device->context.backend;
+        device.context.stream = check->device->context.stream;
+        device.context.exact = true;
+        Scope scope = scope_open();
+        name_step(check, "%s", variants[i].name);
+        Placed placed = place_problem(&device, &problem, &packed_layout);
+        expect_run(check, &placed, &want);
+        scope_close(scope);
+    }
+    if (!is_gpu && route == MIXED) {
+        expect(check, tasks_run_backwards > 0, "parallel_for was never called");
+    }
+    end_case(check);
+}
+
+/* Without `exact`, only 16-bit prompts on a GPU leave the exact path. */
+static void check_default_path(Check *check, df_dtype dtype, int32_t route) {
+    begin_case(check, "the default path, %s, %s", dtype_name(dtype), route_name(route));
+    Device device = *check->device;
+    device.context.exact = false;
+    Problem problem = route_problem(&check->random, small_shape, dtype, route);
+    Outcome want = expected_outcome(check, &problem);
+    Placed placed = place_problem(&device, &problem, &packed_layout);
+    expect_run(check, &placed, &want);
+    end_case(check);
+}
+
+static void check_float_mode(Check *check, int32_t route, int rounding, bool flush) {
+    begin_case(check, "%s, rounding mode %#x%s", route_name(route), rounding,
+               flush ? ", flush to zero" : "");
+    Problem problem = route_problem(&check->random, shape_of(2, 4, 48, 32), DF_F32, route);
+    if (route != MIXED) {
+        decay_through_subnormals(&problem);
+    }
+    Outcome want = expected_outcome(check, &problem);
+    Placed placed = place_problem(check->device, &problem, &packed_layout);
+
+    uint64_t original = read_float_mode();
+    fesetround(rounding);
+    write_float_mode(read_float_mode() | (flush ? FLUSH_BITS : 0));
+    uint64_t before = read_float_mode();
+    df_status status = df_gdn(&placed.context, &placed.args);
+    uint64_t after = read_float_mode();
+    fesetround(FE_TONEAREST);
+    write_float_mode(original);
+
+    expect(check, after == before, "the mode went from %#" PRIx64 " to %#" PRIx64, before, after);
+    if (expect_ok(check, &placed.context, status)) {
+        expect_outcome(check, &placed, &want);
+    }
+    end_case(check);
+}
+
+static void run_caller(void *argument, int32_t index) {
+    Check *check = (Check *)argument + index;
+    Scope scope = scope_open();
+    check->device = device_open(check->device->context.backend, 1 + index % 2);
+    for (int32_t call = 0; call < (check->quick ? 2 : CALLS_EACH); call++) {
+        begin_case(check, "concurrent caller %d, call %d", index, call);
+        Problem problem =
+            route_problem(&check->random, shape_of(2, 4, 64, 32), DF_BF16, (index + call) % ROUTES);
+        expect_plain_bits(check, &problem, &packed_layout);
+        end_case(check);
+    }
+    scope_close(scope);
+}
+
+static void check_concurrent_callers(Check *check) {
+    begin_case(check, "%d threads call at once", CALLERS);
+    Check callers[CALLERS];
+    for (int32_t i = 0; i < CALLERS; i++) {
+        callers[i] = (Check){.device = check->device,
+                             .group = check->group,
+                             .random = {random_bits(&check->random)},
+                             .quick = check->quick};
+    }
+    run_on_threads(NULL, CALLERS, run_caller, callers);
+    for (int32_t i = 0; i < CALLERS; i++) {
+        expect(check, !callers[i].failed_cases, "%s", callers[i].first_failure);
+    }
+    end_case(check);
+}
+
+void check_contexts(Check *check) {
+    bool is_gpu = check->device->is_gpu;
+    for (int32_t route = 0; route < ROUTES; route++) {
+        check_variants(check, check->lean && !is_gpu ? tiny_shape : small_shape, route);
+        if (!check->lean && route <= MANY_WINDOWS) {
+            check_variants(check, headline_shape, route);
+        }
+    }
+    check_concurrent_callers(check);
+    if (check->quick && is_gpu) {
+        return;
+    }
+    check_default_path(check, DF_BF16, WINDOW);
+    check_default_path(check, is_gpu ? DF_F32 : DF_BF16, PROMPT);
+    static const int roundings[] = {FE_TONEAREST, FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO};
+    static const int32_t routes[] = {WINDOW, PROMPT, MIXED};
+    for (int32_t i = 0; i < COUNT(roundings); i++) {
+        for (int32_t j = 0; j < COUNT(routes); j++) {
+            check_float_mode(check, routes[j], roundings[i], false);
+            check_float_mode(check, routes[j], roundings[i], true);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+/* Pins the bits of the exact path across back ends, compilers and platforms. */
+#include "check/problem.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+typedef struct Hashes {
+    uint64_t y, planes, states, histories;
+} Hashes;
+
+typedef struct Pinned {
+    const char *name;
+    Hashes hashes;
+} Pinned;
+
+static const Pinned pinned[] = {
+#include "check/golden_hashes.inc"
+};
+
+static void use_other_conventions(Problem *problem) {
+    choose_conventions(&problem->layer, ALL_CONVENTIONS);
+}
+
+/* Takes exp, softplus and sigmoid over their whole range, and past it. */
+static void use_wide_gates(Problem *problem) {
+    const df_gdn_shape *shape = &problem->layer.shape;
+    int64_t tokens = problem->inputs.tokens;
+    problem->layer.gate = DF_GATE_SILU;
+    for (int64_t i = 0; i < tokens * shape->value_heads; i++) {
+        problem->inputs.a[i] *= 64;
+        problem->inputs.b[i] *= 32;
+    }
+    for (int64_t i = 0; i < tokens * value_width(shape); i++) {
+        problem->inputs.z[i] *= 32;
+    }
+    for (int64_t i = 0; i < tokens * channels(shape); i += 3) {
+        problem->inputs.qkv[i] *= 64;
+    }
+}
+
+static const struct {
+    const char *name;
+    df_gdn_shape shape;
+    df_dtype dtype;
+    int32_t tokens;
+    void (*change)(Problem *problem);
+} goldens[] = {
+    {"headline token", {16, 48, 128, 128, 0}, DF_F32, 1, NULL},
+    {"headline window", {16, 48, 128, 128, 0}, DF_BF16, 8, NULL},
+    {"f32 prompt", {2, 6, 128, 128, 0}, DF_F32, 70, NULL},
+    {"f16 prompt", {1, 2, 128, 128, 0}, DF_F16, 37, NULL},
+    {"other conventions", {2, 4, 64, 64, 0}, DF_F32, 19, use_other_conventions},
+    {"unequal sizes", {1, 3, 96, 192, 0}, DF_F32, 11, NULL},
+    {"smallest head", {3, 3, 16, 16, 0}, DF_F32, 130, NULL},
+    {"largest head", {1, 1, 256, 256, 0}, DF_F32, 5, NULL},
+    {"wide gates", {1, 16, 16, 16, 0}, DF_F32, 200, use_wide_gates},
+    {"subnormal window", {1, 2, 128, 128, 0}, DF_F32, 8, decay_through_subnormals},
+    {"subnormal prompt", {1, 2, 128, 128, 0}, DF_F32, 24, decay_through_subnormals},
+};
+
+/* FNV-1a over words. */
+static uint64_t hash_floats(const float *values, int64_t count) {
+    uint64_t hash = 0xcbf29ce484222325;
+    for (int64_t i = 0; i < count; i++) {
+        hash = (hash ^ float_bits(values[i])) * 0x100000001b3;
+        hash ^= hash >> 32; /* or two flipped signs would cancel in the low bits */
+    }
+    return hash;
+}
+
+static Hashes hash_golden(Check *check, int32_t index) {
+    const df_gdn_shape *shape = &goldens[index].shape;
+    Random random = {goldens[index].tokens}; /* --seed does not reach here */
+    Problem problem =
+        random_problem(&random, *shape, goldens[index].dtype, goldens[index].tokens, 1);
+    problem.prepared = true;
+    if (goldens[index].change) {
+        goldens[index].change(&problem);
+    }
+    Placed placed = place_problem(check->device, &problem, &packed_layout);
+    expect_ok(check, &placed.context, df_gdn(&placed.context, &placed.args));
+    Outcome got = read_outcome(&placed);
+    int64_t count = problem.batch.tokens * value_width(shape);
+    expect_finite(check, "y", got.y, count);
+    return (Hashes){hash_floats(got.y, count), hash_floats(got.planes, PLANES * count),
+                    hash_floats(got.pool.states, state_size(shape)),
+                    hash_floats(got.pool.histories, history_size(shape))};
+}
+
+static void expect_hash(Check *check, const char *tensor, uint64_t got, uint64_t want) {
+    expect(check, got == want, "%s hashes to %016" PRIx64 ", not %016" PRIx64, tensor, got, want);
+}
+
+void check_golden(Check *check) {
+    for (int32_t i = 0; i < COUNT(goldens); i++) {
+        begin_case(check, "%s", goldens[i].name);
+        if (expect(check, i < COUNT(pinned) && strcmp(pinned[i].name, goldens[i].name) == 0,
+                   "golden_hashes.inc has no such row")) {
+            Hashes got = hash_golden(check, i);
+            expect_hash(check, "y", got.y, pinned[i].hashes.y);
+            expect_hash(check, "prepared", got.planes, pinned[i].hashes.planes);
+            expect_hash(check, "state", got.states, pinned[i].hashes.states);
+            expect_hash(check, "history", got.histories, pinned[i].hashes.histories);
+        }
+        end_case(check);
+    }
+}
+
+void print_golden_hashes(Check *check) {
+    puts(
+        "/* Written by: deltafold check --print-golden. Hashes of y, prepared, state, history. */");
+    for (int32_t i = 0; i < COUNT(goldens); i++) {
+        begin_case(check, "%s", goldens[i].name);
+        Hashes got = hash_golden(check, i);
+        printf("{\"%s\",\n {0x%016" PRIx64 ", 0x%016" PRIx64 ", 0x%016" PRIx64 ", 0x%016" PRIx64
+               "}},\n",
+               goldens[i].name, got.y, got.planes, got.states, got.histories);
+        end_case(check);
+    }
+}

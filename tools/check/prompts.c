@@ -1,0 +1,83 @@
+#include "check/problem.h"
+
+/* Feeds the prompt in pieces of random lengths, up to `longest`. */
+static void expect_split(Check *check, const Problem *problem, const Outcome *want,
+                         int32_t longest) {
+    const df_gdn_shape *shape = &problem->layer.shape;
+    Placed placed = place_problem(check->device, problem, &packed_layout);
+    df_context context = device_context(check->device, shape, NULL);
+    for (int32_t first = 0; first < problem->batch.tokens;) {
+        df_gdn_args piece = placed.args;
+        piece.io = io_from_row(piece.io, shape, first);
+        piece.batch.tokens =
+            random_int(&check->random, 1, (int32_t)smaller(longest, problem->batch.tokens - first));
+        if (!expect_ok(check, &context, df_gdn(&context, &piece))) {
+            return;
+        }
+        first += piece.batch.tokens;
+    }
+    expect_outcome(check, &placed, want);
+}
+
+static void check_prompt(Check *check, df_gdn_shape shape, df_dtype dtype, int32_t tokens) {
+    begin_case(check, "%s %s, %d tokens", shape_text(&shape).text, dtype_name(dtype), tokens);
+    Problem problem = random_problem(&check->random, shape, dtype, tokens, 1);
+    Outcome want = expected_outcome(check, &problem);
+    Placed placed = place_problem(check->device, &problem, &packed_layout);
+    expect_run(check, &placed, &want);
+    name_step(check, "split");
+    expect_split(check, &problem, &want, (tokens + 1) / 2);
+    end_case(check);
+}
+
+static void check_partial_commit(Check *check, df_gdn_shape shape, int32_t tokens, int32_t commit) {
+    begin_case(check, "%s, %d tokens, commit %d, prepared", shape_text(&shape).text, tokens,
+               commit);
+    Problem problem = random_problem(&check->random, shape, DF_BF16, tokens, 1);
+    commit_first(&problem.batch, commit);
+    problem.prepared = true;
+    expect_plain_bits(check, &problem, &packed_layout);
+    end_case(check);
+}
+
+static void check_workspace_bound(Check *check) {
+    begin_case(check, "the workspace stops growing");
+    const df_context *context = &check->device->context;
+    size_t bound = 0;
+    expect_ok(check, context, df_gdn_workspace(context, &headline_shape, NULL, &bound));
+    for (int32_t shift = 0; shift <= 30; shift += 3) {
+        df_batch batch = {.tokens = 1 << shift};
+        size_t bytes = 0;
+        expect_ok(check, context, df_gdn_workspace(context, &headline_shape, &batch, &bytes));
+        expect(check, bytes <= bound, "%zu bytes for %d tokens, above the %zu for any batch", bytes,
+               batch.tokens, bound);
+    }
+    end_case(check);
+}
+
+void check_prompts(Check *check) {
+    check_workspace_bound(check);
+    if (check->quick) {
+        check_prompt(check, small_shape, DF_BF16, 70);
+        check_partial_commit(check, tiny_shape, 150, 67);
+        return;
+    }
+    static const int32_t lengths[] = {1, 3, 37, 300, 2048};
+    for (int32_t i = 0; i < COUNT(lengths); i++) {
+        df_gdn_shape shape = check->lean && lengths[i] > 300 ? tiny_shape : small_shape;
+        for (df_dtype dtype = 0; dtype < (check->lean ? 1 : DTYPE_COUNT); dtype++) {
+            check_prompt(check, shape, dtype, lengths[i]);
+        }
+    }
+    static const int32_t commits[] = {0, 1, 2, 63, 64, 65, 256, 299};
+    for (int32_t i = 0; i < COUNT(commits); i++) {
+        check_partial_commit(check, check->lean ? tiny_shape : small_shape, 300, commits[i]);
+    }
+    /* Long enough to need several passes over any back end's workspace. */
+    check_prompt(check, tiny_shape, DF_BF16, 20011);
+    check_partial_commit(check, tiny_shape, 20011, 12345);
+    if (!check->lean) {
+        check_prompt(check, headline_shape, DF_F32, 37);
+        check_prompt(check, headline_shape, DF_BF16, 2048);
+    }
+}

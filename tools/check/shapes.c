@@ -1,0 +1,68 @@
+#include "check/problem.h"
+
+enum { SIZE_STEP = 16 };
+
+static void check_shape(Check *check, df_gdn_shape shape, int32_t route) {
+    Random *random = &check->random;
+    df_dtype dtype = random_int(random, 0, DTYPE_COUNT - 1);
+    Layout layout = {.state_layout = random_one_in(random, 3) ? DF_STATE_KV : DF_STATE_VK};
+    shape.head_order = random_one_in(random, 2) ? DF_HEADS_TILED : DF_HEADS_GROUPED;
+    begin_case(check, "%s %s, %s%s%s", shape_text(&shape).text, dtype_name(dtype),
+               route_name(route), shape.head_order == DF_HEADS_TILED ? ", tiled" : "",
+               layout.state_layout == DF_STATE_KV ? ", [K][V]" : "");
+    Problem problem = route_problem(random, shape, dtype, route);
+    expect_plain_bits(check, &problem, &layout);
+    end_case(check);
+}
+
+static void check_all_routes(Check *check, df_gdn_shape shape) {
+    for (int32_t route = 0; route < ROUTES; route++) {
+        check_shape(check, shape, route);
+    }
+}
+
+static void check_sizes(Check *check) {
+    for (int32_t key_size = SIZE_STEP; key_size <= DF_MAX_HEAD_SIZE; key_size += SIZE_STEP) {
+        for (int32_t value_size = SIZE_STEP; value_size <= DF_MAX_HEAD_SIZE;
+             value_size += SIZE_STEP) {
+            /* The lean run still meets each K and each V. */
+            if (check->lean && key_size + value_size != DF_MAX_HEAD_SIZE + SIZE_STEP) {
+                continue;
+            }
+            check_shape(check, shape_of(1, 2, key_size, value_size), WINDOW);
+            if (!check->quick) {
+                check_shape(check, shape_of(1, 1, key_size, value_size), PROMPT);
+            } else if (key_size % 64 == 0) {
+                check_shape(check, shape_of(1, 1, key_size, value_size), MIXED);
+            }
+        }
+    }
+}
+
+void check_shapes(Check *check) {
+    check_sizes(check);
+    if (check->quick) {
+        return;
+    }
+    static const int32_t groups[] = {1, 2, 3, 4, 16};
+    for (int32_t i = 0; i < COUNT(groups); i++) {
+        check_all_routes(check, shape_of(3, 3 * groups[i], 16, 32));
+        if (!check->lean) {
+            check_all_routes(check, shape_of(2, 2 * groups[i], 128, 128));
+        }
+    }
+    check_shape(check, shape_of(DF_MAX_HEADS, DF_MAX_HEADS, 16, 16), WINDOW);
+    check_shape(check, shape_of(1, DF_MAX_HEADS, 16, 16), PROMPT);
+    if (check->lean) {
+        return;
+    }
+    check_all_routes(check, shape_of(2, 4, 96, 192));
+    check_all_routes(check, shape_of(4, 4, 64, 64));
+    check_all_routes(check, shape_of(1, 2, 256, 256));
+    static const int32_t model_heads[] = {16, 32, 48, 64};
+    for (int32_t i = 0; i < COUNT(model_heads); i++) {
+        for (int32_t route = ONE_TOKEN; route <= MANY_WINDOWS; route++) {
+            check_shape(check, shape_of(16, model_heads[i], 128, 128), route);
+        }
+    }
+}

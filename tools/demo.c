@@ -1,0 +1,279 @@
+/* The whole stack on one sequence: a prompt and speculative rounds through the state cache, beside
+ * plain one-token decoding of the accepted tokens. The model's matrix products are not part of the
+ * library, so every layer takes seeded random activations in their place. */
+#include "check/check.h"
+#include "commands.h"
+#include "support/cost.h"
+#include "support/report.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { WINDOW = 4, DEFAULT_PROMPT = 2048, DEFAULT_ROUNDS = 48 };
+
+typedef struct Demo {
+    Device *device;
+    Check check;
+    bool quiet;
+    df_context context;
+    df_gdn_shape shape;
+    df_dtype dtype;
+    int32_t layers, prompt, rounds;
+    df_gdn_weights *weights;
+    df_cache cache;
+    Tensor states, histories; /* of plain decoding, one row a layer */
+
+    df_gdn_io prompt_inputs, window_inputs;
+    Tensor y, plain_y; /* the prompt's rows for one layer, or a window's rows for each layer */
+    int32_t *accepted;
+    int32_t layer, row; /* for the recorded functions that take one */
+} Demo;
+
+static void show_progress(const Demo *demo, const char *what, int32_t done, int32_t total) {
+    if (demo->quiet) {
+        return;
+    }
+    if (isatty(STDERR_FILENO)) {
+        fprintf(stderr, "\r%s %d of %d%s", what, done, total, done == total ? "\n" : "");
+    } else if (done == total || done % larger(total / 4, 1) == 0) {
+        fprintf(stderr, "%s %d of %d\n", what, done, total);
+    }
+}
+
+static df_gdn_io writing_to(df_gdn_io io, const Demo *demo, const Tensor *y, int64_t row) {
+    io.y = matrix_from_row(tensor_matrix(y), value_width(&demo->shape), row);
+    return io;
+}
+
+static void decode_token(const Demo *demo, int32_t layer, df_gdn_io io) {
+    const df_gdn_shape *shape = &demo->shape;
+    df_matrix state = matrix_from_row(tensor_matrix(&demo->states), state_size(shape), layer);
+    df_matrix history =
+        matrix_from_row(tensor_matrix(&demo->histories), history_size(shape), layer);
+    df_gdn_args args = {.weights = demo->weights[layer],
+                        .batch = {.tokens = 1},
+                        .io = io,
+                        .states = {.data = state.data, .slots = 1},
+                        .histories = {.data = history.data, .slots = 1}};
+    require(df_gdn(&demo->context, &args));
+}
+
+static void prefill_layer(void *argument) {
+    const Demo *demo = argument;
+    df_cache_args args = {demo->layer,
+                          demo->weights[demo->layer],
+                          {.tokens = demo->prompt},
+                          writing_to(demo->prompt_inputs, demo, &demo->y, 0)};
+    require(df_cache_prefill(&demo->context, &demo->cache, &args));
+}
+
+static void speculative_round(void *argument) {
+    const Demo *demo = argument;
+    for (int32_t layer = 0; layer < demo->layers; layer++) {
+        df_cache_args args = {
+            layer,
+            demo->weights[layer],
+            {.tokens = WINDOW},
+            writing_to(demo->window_inputs, demo, &demo->y, (int64_t)layer * WINDOW)};
+        require(df_cache_verify(&demo->context, &demo->cache, &args));
+    }
+    require(
+        df_cache_commit(&demo->context, &demo->cache, &(df_slot_list){.count = 1}, demo->accepted));
+}
+
+static void decode_window_row(void *argument) {
+    const Demo *demo = argument;
+    for (int32_t layer = 0; layer < demo->layers; layer++) {
+        df_gdn_io io =
+            writing_to(demo->window_inputs, demo, &demo->plain_y, (int64_t)layer * WINDOW);
+        decode_token(demo, layer, io_from_row(io, &demo->shape, demo->row));
+    }
+}
+
+static void new_outputs(Demo *demo, int64_t rows) {
+    demo->y = packed_tensor(demo->device, demo->dtype, rows, value_width(&demo->shape), NULL);
+    demo->plain_y = tensor_create(demo->device, demo->dtype, demo->y.extent, NULL);
+}
+
+/* Compares `count` rows from `first` on. */
+static void expect_same_rows(Demo *demo, int64_t first, int64_t count) {
+    Scope scope = scope_open();
+    int64_t width = value_width(&demo->shape);
+    Tensor rows[2] = {demo->y, demo->plain_y};
+    for (int i = 0; i < 2; i++) {
+        rows[i].data = matrix_from_row(tensor_matrix(&rows[i]), width, first).data;
+        rows[i].extent.sizes[0] = count;
+    }
+    const float *want = tensor_read(&rows[1], NULL);
+    expect_finite(&demo->check, "plain decoding's y", want, count * width);
+    expect_tensor(&demo->check, "y", &rows[0], want);
+    scope_close(scope);
+}
+
+/* Returns the median time of a layer. */
+static double run_prompt(Demo *demo) {
+    enum { ROWS_A_COMPARISON = 32 }; /* few enough to stay in the processor's cache */
+    begin_case(&demo->check, "the prompt");
+    Inputs inputs = random_inputs(&demo->check.random, &demo->shape, demo->prompt, demo->dtype);
+    demo->prompt_inputs = place_inputs(demo->device, &inputs, &demo->shape);
+    new_outputs(demo, demo->prompt);
+    double *seconds = new_zeros(demo->layers, sizeof *seconds);
+    for (demo->layer = 0; demo->layer < demo->layers; demo->layer++) {
+        name_step(&demo->check, "layer %d", demo->layer);
+        Recording prefill = device_record(demo->device, prefill_layer, demo);
+        seconds[demo->layer] = replay(&prefill);
+        df_gdn_io io = writing_to(demo->prompt_inputs, demo, &demo->plain_y, 0);
+        for (int32_t row = 0; row < demo->prompt; row++) {
+            decode_token(demo, demo->layer, io_from_row(io, &demo->shape, row));
+        }
+        for (int32_t row = 0; row < demo->prompt && !demo->check.failed; row += ROWS_A_COMPARISON) {
+            expect_same_rows(demo, row, smaller(ROWS_A_COMPARISON, demo->prompt - row));
+        }
+        show_progress(demo, "prompt, and its tokens one by one: layer", demo->layer + 1,
+                      demo->layers);
+    }
+    double result = median(seconds, demo->layers);
+    end_case(&demo->check);
+    return result;
+}
+
+static void draw_window(Demo *demo) {
+    Scope scope = scope_open();
+    Inputs inputs = random_inputs(&demo->check.random, &demo->shape, WINDOW, demo->dtype);
+    df_gdn_io drawn = place_inputs(demo->device, &inputs, &demo->shape);
+    const df_gdn_io *fixed = &demo->window_inputs;
+    size_t column_bytes = WINDOW * dtype_size(demo->dtype);
+    device_copy(demo->device, fixed->qkv.data, drawn.qkv.data,
+                column_bytes * channels(&demo->shape));
+    device_copy(demo->device, fixed->z.data, drawn.z.data,
+                column_bytes * value_width(&demo->shape));
+    device_copy(demo->device, fixed->a.data, drawn.a.data, column_bytes * demo->shape.value_heads);
+    device_copy(demo->device, fixed->b.data, drawn.b.data, column_bytes * demo->shape.value_heads);
+    scope_close(scope);
+}
+
+typedef struct Times {
+    double round,
+        token; /* of a layer: the mean over rounds, which includes write-backs; a median */
+    int32_t tokens;
+} Times;
+
+/* A round is recorded once, as a graph on a GPU; only inputs and the count change. */
+static Times run_rounds(Demo *demo) {
+    begin_case(&demo->check, "the rounds");
+    Inputs inputs = random_inputs(&demo->check.random, &demo->shape, WINDOW, demo->dtype);
+    demo->window_inputs = place_inputs(demo->device, &inputs, &demo->shape);
+    demo->accepted = device_allocate(demo->device, sizeof *demo->accepted);
+    new_outputs(demo, (int64_t)demo->layers * WINDOW);
+    Recording round = device_record(demo->device, speculative_round, demo);
+    Recording tokens[WINDOW];
+    for (demo->row = 0; demo->row < WINDOW; demo->row++) {
+        tokens[demo->row] = device_record(demo->device, decode_window_row, demo);
+    }
+
+    Times times = {0};
+    double *token_seconds = new_zeros((int64_t)demo->rounds * WINDOW, sizeof *token_seconds);
+    for (int32_t i = 0; i < demo->rounds; i++) {
+        name_step(&demo->check, "round %d", i);
+        int32_t accepted = random_int(&demo->check.random, 1, WINDOW);
+        draw_window(demo);
+        device_copy(demo->device, demo->accepted, &accepted, sizeof accepted);
+        times.round += replay(&round) / demo->rounds / demo->layers;
+        for (demo->row = 0; demo->row < accepted; demo->row++) {
+            token_seconds[times.tokens++] = replay(&tokens[demo->row]);
+        }
+        for (int32_t layer = 0; layer < demo->layers && !demo->check.failed; layer++) {
+            expect_same_rows(demo, (int64_t)layer * WINDOW, accepted);
+        }
+        show_progress(demo, "speculation, and its accepted tokens one by one: round", i + 1,
+                      demo->rounds);
+    }
+    times.token = median(token_seconds, times.tokens) / demo->layers;
+    end_case(&demo->check);
+    return times;
+}
+
+static void compare_final_states(Demo *demo) {
+    begin_case(&demo->check, "the final states");
+    const df_gdn_shape *shape = &demo->shape;
+    Tensor states = tensor_create(demo->device, DF_F32, demo->states.extent, NULL);
+    Tensor histories = tensor_create(demo->device, DF_F32, demo->histories.extent, NULL);
+    for (int32_t layer = 0; layer < demo->layers; layer++) {
+        expect_ok(&demo->check, &demo->context,
+                  df_cache_export(&demo->context, &demo->cache, layer, 0,
+                                  (float *)states.data + layer * state_size(shape),
+                                  (float *)histories.data + layer * history_size(shape)));
+    }
+    expect_tensor(&demo->check, "state", &states, tensor_read(&demo->states, NULL));
+    expect_tensor(&demo->check, "history", &histories, tensor_read(&demo->histories, NULL));
+    end_case(&demo->check);
+}
+
+static Tensor zero_rows(Device *device, int64_t rows, int64_t columns) {
+    return (Tensor){device, device_filled(device, 0, rows * columns * sizeof(float)), DF_F32,
+                    rows_extent(rows, columns, 0, 0)};
+}
+
+static Demo new_demo(const Options *options) {
+    Device *device = device_open(chosen_backend(options), options->threads);
+    Demo demo = {.device = device,
+                 .check = {.device = device, .group = "demo", .random = {options->seed}},
+                 .quiet = options->json,
+                 .context = device_context(device, &options->shape, NULL),
+                 .shape = options->shape,
+                 .dtype = chosen_dtype(options),
+                 .layers = options->layers ? options->layers : HEADLINE_LAYERS,
+                 .prompt = options->prompt ? options->prompt : DEFAULT_PROMPT,
+                 .rounds = options->rounds ? options->rounds : DEFAULT_ROUNDS};
+    demo.weights =
+        random_stack_weights(device, &demo.check.random, demo.shape, demo.dtype, demo.layers);
+    demo.cache =
+        place_cache(device, (df_cache){.shape = demo.shape, .layers = demo.layers, .slots = 1});
+    demo.states = zero_rows(device, demo.layers, state_size(&demo.shape));
+    demo.histories = zero_rows(device, demo.layers, history_size(&demo.shape));
+    return demo;
+}
+
+static void report_step(const Demo *demo, Peak peak, const char *name, int32_t tokens,
+                        double state_writes, double seconds) {
+    Cost cost = gdn_cost(&demo->shape, demo->dtype, 1, tokens, state_writes);
+    report_row((Cell[]){{.text = name},
+                        {tokens},
+                        {1e6 * seconds},
+                        {1e3 * seconds * demo->layers},
+                        {100 * limit_seconds(cost, peak) / seconds},
+                        {.text = limit_name(cost, peak)}});
+}
+
+int run_demo(const Options *options) {
+    static const Column columns[] = {
+        {"step", "step", 18, TEXT_COLUMN},         {"tokens", "tokens", 6, 0},
+        {"microseconds", "us a layer", 10, 1},     {"stack_milliseconds", "ms, all layers", 14, 2},
+        {"percent_of_limit", "% of limit", 10, 0}, {"bound", "bound", 0, TEXT_COLUMN},
+    };
+    Demo demo = new_demo(options);
+    report_open("demo", options->json);
+    Peak peak = report_machine(demo.device);
+    report_text("shape", "shape", shape_text(&demo.shape).text);
+    report_text("type", "type", dtype_name(demo.dtype));
+    report_number("layers", "layers", demo.layers, 0);
+
+    double prompt_seconds = run_prompt(&demo);
+    Times times = run_rounds(&demo);
+    compare_final_states(&demo);
+
+    double state_bytes = (double)(demo.layers * state_size(&demo.shape) * sizeof(float));
+    report_number("drafted_tokens", "tokens drafted", demo.rounds * WINDOW, 0);
+    report_number("accepted_tokens", "tokens accepted", times.tokens, 0);
+    report_number("rollback_percent", "rollback, % of a state",
+                  100 * ((double)demo.cache.memory_bytes / state_bytes - 1), 0);
+    report_flag("bits_match", "bits match plain decode", !demo.check.failed_cases);
+    report_table("steps", columns, COUNT(columns));
+    report_step(&demo, peak, "prompt", demo.prompt, 1, prompt_seconds);
+    report_step(&demo, peak, "speculative round", WINDOW,
+                1.0 / write_back_cycle(0, (times.tokens + demo.rounds - 1) / demo.rounds),
+                times.round);
+    report_step(&demo, peak, "plain decode", 1, 1, times.token);
+    report_close();
+    return demo.check.failed_cases ? EXIT_MISMATCH : EXIT_SUCCESS;
+}
