@@ -38,6 +38,7 @@ static int run_command(const Command *command, int argc, char **argv) {
     if (options.has_backend && command->bit != FOR_INFO) {
         require(df_backend_check(options.backend));
     }
+    keep_freed_memory();
     Scope scope = scope_open();
     int status = command->run(&options);
     scope_close(scope);

@@ -103,7 +103,20 @@ static void check_mixed_batch(Check *check, df_gdn_shape shape, int32_t longest,
     end_case(check);
 }
 
+/* An empty tensor's pointer is NULL in most frameworks. */
+static void check_empty_batch(Check *check) {
+    begin_case(check, "no tokens and no buffers for them");
+    Problem problem = random_problem(&check->random, tiny_shape, DF_F32, 1, 1);
+    Placed placed = place_problem(check->device, &problem, &packed_layout);
+    Outcome untouched = read_outcome(&placed);
+    placed.args.batch.tokens = 0;
+    placed.args.io = (df_gdn_io){0};
+    expect_run(check, &placed, &untouched);
+    end_case(check);
+}
+
 void check_batches(Check *check) {
+    check_empty_batch(check);
     check_mixed_batch(check, small_shape, 5, true);
     check_mixed_batch(check, small_shape, 5, false);
     check_mixed_batch(check, small_shape, 20, true);

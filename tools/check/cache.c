@@ -241,8 +241,9 @@ void check_cache(Check *check) {
         check_scripts(check, shape_of(1, 2, 128, 128), 0, 1);
         return;
     }
+    int32_t scripts = check->device->is_gpu ? 63 : 126; /* on a GPU every step waits for copies */
     for (int32_t max_window = 0; max_window <= DF_MAX_WINDOW; max_window++) {
-        check_scripts(check, shape_of(1, 2, 16, 16), max_window, check->lean ? 27 : 120);
+        check_scripts(check, shape_of(1, 2, 16, 16), max_window, check->lean ? 27 : scripts);
     }
     check_scripts(check, (df_gdn_shape){2, 4, 48, 32, DF_HEADS_TILED}, 5, 18);
     check_long_prefill(check);

@@ -7,6 +7,9 @@ Rig rig_create(Check *check, df_cache cache, df_dtype dtype, int32_t rows) {
                .cache = place_cache(device, cache),
                .layers = new_zeros(cache.layers, sizeof(RigLayer)),
                .inputs = random_inputs(&check->random, &cache.shape, rows, dtype)};
+    if (cache.max_window % 2) { /* no more alignment than the header asks for */
+        rig.cache.memory = (char *)device_filled(device, 0, rig.cache.memory_bytes + 16) + 16;
+    }
     rig.io = place_inputs(device, &rig.inputs, &cache.shape);
     for (int32_t i = 0; i < cache.layers; i++) {
         RigLayer *layer = &rig.layers[i];

@@ -2,6 +2,7 @@
 #include "check/problem.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 
 typedef struct Hashes {
@@ -68,6 +69,20 @@ static uint64_t hash_floats(const float *values, int64_t count) {
     return hash;
 }
 
+/* The case must really straddle the boundary, and leave nothing below it. */
+static void expect_flushed(Check *check, const float *state, int64_t count) {
+    int64_t zeros = 0;
+    int64_t subnormals = 0;
+    for (int64_t i = 0; i < count; i++) {
+        zeros += fpclassify(state[i]) == FP_ZERO;
+        subnormals += fpclassify(state[i]) == FP_SUBNORMAL;
+    }
+    expect(check, subnormals == 0, "the state holds %" PRId64 " subnormals", subnormals);
+    expect(check, zeros > count / 100 && zeros < count - count / 100,
+           "%" PRId64 " of %" PRId64 " values were flushed, so the case shows little", zeros,
+           count);
+}
+
 static Hashes hash_golden(Check *check, int32_t index) {
     const df_gdn_shape *shape = &goldens[index].shape;
     Random random = {goldens[index].tokens}; /* --seed does not reach here */
@@ -82,6 +97,9 @@ static Hashes hash_golden(Check *check, int32_t index) {
     Outcome got = read_outcome(&placed);
     int64_t count = problem.batch.tokens * value_width(shape);
     expect_finite(check, "y", got.y, count);
+    if (goldens[index].change == decay_through_subnormals) {
+        expect_flushed(check, got.pool.states, state_size(shape));
+    }
     return (Hashes){hash_floats(got.y, count), hash_floats(got.planes, PLANES * count),
                     hash_floats(got.pool.states, state_size(shape)),
                     hash_floats(got.pool.histories, history_size(shape))};

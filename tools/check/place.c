@@ -167,6 +167,10 @@ Placed place_problem(Device *device, const Problem *problem, const Layout *layou
                  .io = layout->inputs == INPUTS_FUSED ? place_fused_inputs(&placing)
                                                       : place_separate_inputs(&placing)},
     };
+    if (layout->margin % 2) {
+        size_t bytes = placed.context.workspace_bytes + 1;
+        placed.context.workspace = (char *)device_filled(device, POISON, bytes) + 1;
+    }
     place_outputs(&placing, &placed);
     place_states(&placing, &placed);
     place_histories(&placing, &placed);

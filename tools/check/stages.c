@@ -47,7 +47,6 @@ static df_matrix changed_feature(const Tensor *feature, df_dtype dtype, float (*
 }
 
 static float times_64(float value) { return 64 * value; }
-static float finite_log(float value) { return fmaxf(logf(value), -200); }
 
 static void expect_close(Check *check, const float *got, const float *want, int64_t count) {
     double *wide = new_zeros(count, sizeof *wide);
@@ -57,11 +56,11 @@ static void expect_close(Check *check, const float *got, const float *want, int6
     expect_near(check, "o", got, wide, count, 1e-5);
 }
 
-static void check_delta_options(Check *check, df_gdn_shape shape, int32_t tokens) {
-    begin_case(check, "%s, %d tokens", shape_text(&shape).text, tokens);
+/* Undoes each option in the features, so o stays as it was. Returns o with all options on. */
+static const float *try_delta_options(Check *check, Problem problem) {
+    const df_gdn_shape shape = problem.layer.shape;
     int64_t width = value_width(&shape);
-    int64_t count = tokens * width;
-    Problem problem = random_problem(&check->random, shape, DF_F32, tokens, 1);
+    int64_t count = problem.batch.tokens * width;
     Stages stages = place_stages(check->device, &problem, &packed_layout);
     const df_context *context = &stages.placed.context;
     expect_ok(check, context, df_gdn_pre(context, &stages.pre));
@@ -80,11 +79,24 @@ static void check_delta_options(Check *check, df_gdn_shape shape, int32_t tokens
     args.q_scale = 1 / sqrtf((float)shape.key_size);
     expect_close(check, run_delta(check, &stages, &problem, &args), want, count);
 
-    name_step(check, "log_decay");
-    args = stages.delta;
+    name_step(check, "normalize_qk and log_decay");
     args.features.decay_factor = (df_matrix){0};
-    args.log_decay = changed_feature(&stages.features[DECAY], DF_F32, finite_log);
-    expect_close(check, run_delta(check, &stages, &problem, &args), want, count);
+    args.log_decay = changed_feature(&stages.features[DECAY], DF_F32, logf);
+    const float *o = run_delta(check, &stages, &problem, &args);
+    expect_close(check, o, want, count);
+    return o;
+}
+
+static void check_delta_options(Check *check, df_gdn_shape shape, int32_t tokens) {
+    begin_case(check, "%s, %d tokens", shape_text(&shape).text, tokens);
+    Problem problem = random_problem(&check->random, shape, DF_F32, tokens, 1);
+    const float *got = try_delta_options(check, problem);
+    Device *device = check->device;
+    check->device = device_open(DF_CPU, 1);
+    const float *want = try_delta_options(check, problem);
+    check->device = device;
+    name_step(check, "all options, against the CPU");
+    expect_bits(check, "o", got, want, tokens * value_width(&shape), value_width(&shape));
     end_case(check);
 }
 

@@ -8,6 +8,9 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 static _Thread_local const char *current_activity;
 
@@ -65,6 +68,13 @@ void scope_adopt(Release *release, void *owner, void *object, size_t bytes) {
     struct Resource *resource = checked_malloc(sizeof *resource);
     *resource = (struct Resource){newest, release, owner, object, bytes};
     newest = resource;
+}
+
+void keep_freed_memory(void) {
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, 1 << 25);
+    mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
 }
 
 static void release_bytes(void *owner, void *object, size_t bytes) { free(object); }

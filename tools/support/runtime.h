@@ -23,6 +23,8 @@ Scope scope_open(void);
 void scope_close(Scope scope);
 void scope_adopt(Release *release, void *owner, void *object, size_t bytes);
 
+/* Thousands of cases reuse the same few megabytes; mapping them anew is slow. */
+void keep_freed_memory(void);
 void *new_bytes(size_t bytes); /* not initialised */
 void *new_zeros(int64_t count, size_t size);
 float *new_floats(int64_t count); /* not initialised */
