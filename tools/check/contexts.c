@@ -81,7 +81,8 @@ static void check_default_path(Check *check, df_dtype dtype, int32_t route) {
 static void check_float_mode(Check *check, int32_t route, int rounding, bool flush) {
     begin_case(check, "%s, rounding mode %#x%s", route_name(route), rounding,
                flush ? ", flush to zero" : "");
-    Problem problem = route_problem(&check->random, shape_of(2, 4, 48, 32), DF_F32, route);
+    /* Sizes for which 1 / sqrt(K) and 1 / V depend on the rounding. */
+    Problem problem = route_problem(&check->random, shape_of(2, 4, 32, 48), DF_F32, route);
     if (route != MIXED) {
         decay_through_subnormals(&problem);
     }
