@@ -3,22 +3,23 @@
 import re
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import Qwen2Tokenizer
 
 from deltafold.generate import _report, main
 from small_models import VOCABULARY, small_multimodal_model
 
-PROMPT = " ".join(f"w{index % VOCABULARY}" for index in range(2, 110))
+# A token for each byte from "!" on, so that prompt lookup always finds a match.
+LETTERS = [chr(ord("!") + index) for index in range(VOCABULARY - 2)]
+PROMPT = "".join(LETTERS) + " and again"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    template = "w7 {{ messages[0].content }} w8"
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(path)
+    tokens = ["<|endoftext|>", "Ġ", *LETTERS]  # Ġ is byte-level BPE's space
+    tokenizer = Qwen2Tokenizer({token: index for index, token in enumerate(tokens)}, merges=[])
+    tokenizer.chat_template = "<{{ messages[0].content }}>"
+    tokenizer.save_pretrained(path)
     small_multimodal_model("qwen3_5").save_pretrained(path)
     return str(path)
 
@@ -29,11 +30,11 @@ def test_stock_patched_and_drafted_text_agree(device, folder, capsys):
         return capsys.readouterr()
 
     stock, patched, drafted = run("--stock"), run(), run("--draft", "4")
-    assert len(stock.out.split()) == 12
+    assert len(stock.out.removesuffix("\n")) == 12
     assert patched.out == drafted.out == stock.out
-    assert re.search(r"prompt: 110 tokens, [\d.]+ tokens/s\noutput: 12 tokens", patched.err)
+    assert re.search(r"prompt: 106 tokens, [\d.]+ tokens/s\noutput: 12 tokens", patched.err)
     assert re.search(r"drafts: \d+ of [1-9]\d+ tokens accepted", drafted.err)
-    assert "prompt: 108 tokens" in run("--raw").err
+    assert "prompt: 104 tokens" in run("--raw").err
 
 
 def test_the_report_counts_drafts():
@@ -48,9 +49,9 @@ def test_the_report_counts_drafts():
 
 def test_bad_input_gives_a_message(folder, tmp_path, capsys):
     for arguments, message in [
-        ([str(tmp_path / "missing"), "w2"], "missing"),
+        ([str(tmp_path / "missing"), "hello"], "missing"),
         ([folder, "", "--raw"], "no tokens"),
-        ([folder, "w2", "--draft", "-1"], "--draft"),
+        ([folder, "hello", "--draft", "-1"], "--draft"),
     ]:
         with pytest.raises(SystemExit, match=r"[12]"):
             main(arguments)
