@@ -28,7 +28,8 @@ df_status call_loop(int calls, const df_gdn_shape *shape, void *const *data, siz
         .histories = {.data = data[HISTORY], .slots = 1},
     };
     df_status status = DF_OK;
-    for (int i = 0; i < calls && status == DF_OK; i++)
+    for (int i = 0; i < calls && status == DF_OK; i++) {
         status = df_gdn(&context, &args);
+    }
     return status;
 }

@@ -4,7 +4,8 @@
 
 static df_cache read_cache(call *self, PyObject *tuple) {
     df_cache cache = {0};
-    PyObject *shape, *memory;
+    PyObject *shape;
+    PyObject *memory;
     Py_ssize_t bytes;
     if (self->failed ||
         !PyArg_ParseTuple(tuple, "OiiiiOn", &shape, &cache.layers, &cache.slots, &cache.max_window,
@@ -24,8 +25,9 @@ static df_slot_list read_slots(call *self, const char *name, PyObject *slots,
     int64_t count = slots == Py_None ? cache->slots : ANY_SIZE;
     list.slots = read_indices(self, name, slots, &count);
     list.count = narrow_count(self, "the number of slots", count);
-    if (list.has_padding_slot)
+    if (list.has_padding_slot) {
         list.padding_slot = read_int32(self, "padding_slot", padding_slot);
+    }
     return list;
 }
 
@@ -40,12 +42,18 @@ static PyObject *cache_size(PyObject *Py_UNUSED(module), PyObject *tuple) {
 typedef df_status layer_function(const df_context *, const df_cache *, const df_cache_args *);
 
 static PyObject *run_layer(layer_function *function, PyObject *arguments) {
-    PyObject *frame, *description, *weights, *io, *batch, *y = NULL;
+    PyObject *frame;
+    PyObject *description;
+    PyObject *weights;
+    PyObject *io;
+    PyObject *batch;
+    PyObject *y = NULL;
     df_cache_args args = {0};
     int exact;
     if (!PyArg_ParseTuple(arguments, "OOiOOOp", &frame, &description, &args.layer, &weights, &io,
-                          &batch, &exact))
+                          &batch, &exact)) {
         return NULL;
+    }
     call self = call_begin(frame);
     self.context.exact = exact;
     df_cache cache = read_cache(&self, description);
@@ -54,8 +62,9 @@ static PyObject *run_layer(layer_function *function, PyObject *arguments) {
     args.io = read_io(&self, io, args.weights.shape, &tokens, &y);
     args.batch = read_batch(&self, batch, tokens);
     reserve_gdn_workspace(&self, &args.weights.shape, &args.batch);
-    if (args.batch.sequences > 0)
+    if (args.batch.sequences > 0) {
         RUN(&self, function(&self.context, &cache, &args));
+    }
     return call_end(&self, y);
 }
 
@@ -73,16 +82,23 @@ typedef df_status slot_function(const df_context *, const df_cache *, const df_s
 /* A call on a list of slots that takes one more number for each. */
 static PyObject *run_slots(slot_function *function, const char *slots_name, const char *values_name,
                            PyObject *arguments) {
-    PyObject *frame, *description, *slots, *padding_slot, *values;
-    if (!PyArg_ParseTuple(arguments, "OOOOO", &frame, &description, &slots, &padding_slot, &values))
+    PyObject *frame;
+    PyObject *description;
+    PyObject *slots;
+    PyObject *padding_slot;
+    PyObject *values;
+    if (!PyArg_ParseTuple(arguments, "OOOOO", &frame, &description, &slots, &padding_slot,
+                          &values)) {
         return NULL;
+    }
     call self = call_begin(frame);
     df_cache cache = read_cache(&self, description);
     df_slot_list list = read_slots(&self, slots_name, slots, padding_slot, &cache);
     int64_t count = list.count;
     const int32_t *numbers = read_indices(&self, values_name, values, &count);
-    if (list.count > 0)
+    if (list.count > 0) {
         RUN(&self, function(&self.context, &cache, &list, numbers));
+    }
     return call_end(&self, Py_None);
 }
 
@@ -105,11 +121,16 @@ static PyObject *cache_fork(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 /* Exports if the tensors are to be written, and imports if they are to be read. */
 static PyObject *transfer(tensor_use use, PyObject *arguments) {
-    PyObject *frame, *description, *state_object, *history_object;
-    int layer, slot;
+    PyObject *frame;
+    PyObject *description;
+    PyObject *state_object;
+    PyObject *history_object;
+    int layer;
+    int slot;
     if (!PyArg_ParseTuple(arguments, "OOiiOO", &frame, &description, &layer, &slot, &state_object,
-                          &history_object))
+                          &history_object)) {
         return NULL;
+    }
     call self = call_begin(frame);
     df_cache cache = read_cache(&self, description);
     extent state_extent = {3,

@@ -12,11 +12,13 @@ static struct {
 int call_import_torch(void) {
     static const char *const dtype_names[] = {"float32", "bfloat16", "float16", "int32", "bool"};
     PyObject *torch = PyImport_ImportModule("torch");
-    if (!torch)
+    if (!torch) {
         return -1;
+    }
     tensor_type = (PyTypeObject *)PyObject_GetAttrString(torch, "Tensor");
-    for (int i = 0; i < OTHER_ELEMENT && !PyErr_Occurred(); i++)
+    for (int i = 0; i < OTHER_ELEMENT && !PyErr_Occurred(); i++) {
         dtypes[i] = PyObject_GetAttrString(torch, dtype_names[i]);
+    }
     Py_DECREF(torch);
 
     names.contiguous = PyUnicode_InternFromString("contiguous");
@@ -46,21 +48,24 @@ call call_begin(PyObject *frame) {
     self.context.backend = (df_backend)backend;
     self.context.stream = (void *)(uintptr_t)stream;   // NOLINT(performance-no-int-to-ptr)
     self.context.fault = (uint32_t *)(uintptr_t)fault; // NOLINT(performance-no-int-to-ptr)
-    if (self.context.threads > DF_MAX_THREADS)
+    if (self.context.threads > DF_MAX_THREADS) {
         self.context.threads = DF_MAX_THREADS;
+    }
     return self;
 }
 
 PyObject *call_end(call *self, PyObject *result) {
     result = self->failed ? NULL : Py_NewRef(result);
-    for (int i = 0; i < self->held_count; i++)
+    for (int i = 0; i < self->held_count; i++) {
         Py_DECREF(self->held[i]);
+    }
     return result;
 }
 
 void call_fail(call *self, PyObject *type, const char *format, ...) {
-    if (self->failed)
+    if (self->failed) {
         return;
+    }
     self->failed = true;
     va_list values;
     va_start(values, format);
@@ -69,9 +74,10 @@ void call_fail(call *self, PyObject *type, const char *format, ...) {
 }
 
 void call_check(call *self, df_status status) {
-    if (status != DF_OK)
+    if (status != DF_OK) {
         call_fail(self, status == DF_INVALID_ARGUMENT ? PyExc_ValueError : PyExc_RuntimeError, "%s",
                   df_last_error());
+    }
 }
 
 /* Passes on what a Python function returned, noting a failure. */
@@ -82,8 +88,9 @@ static PyObject *checked(call *self, PyObject *result) {
 
 /* Keeps a new reference until the call ends. */
 static PyObject *hold(call *self, PyObject *object) {
-    if (!checked(self, object))
+    if (!checked(self, object)) {
         return NULL;
+    }
     if (self->held_count == MAX_HELD) {
         Py_DECREF(object);
         call_fail(self, PyExc_SystemError, "a call made more than %d objects", MAX_HELD);
@@ -107,8 +114,9 @@ static PyObject *method(call *self, PyObject *object, PyObject *name, PyObject *
 
 static void *address_of(call *self, PyObject *object) {
     PyObject *number = method(self, object, names.data_ptr, NULL);
-    if (!number)
+    if (!number) {
         return NULL;
+    }
     void *address = PyLong_AsVoidPtr(number);
     Py_DECREF(number);
     self->failed |= !address && PyErr_Occurred();
@@ -118,8 +126,9 @@ static void *address_of(call *self, PyObject *object) {
 static element element_of(call *self, PyObject *object) {
     PyObject *dtype = attribute(self, object, names.dtype);
     int index = 0;
-    while (index < OTHER_ELEMENT && dtypes[index] != dtype)
+    while (index < OTHER_ELEMENT && dtypes[index] != dtype) {
         index++;
+    }
     Py_XDECREF(dtype);
     return (element)index;
 }
@@ -133,22 +142,25 @@ static void unpack_integers(call *self, PyObject *tuple, int count, int64_t *val
 }
 
 void refuse_gradients(call *self, const char *name, PyObject *object) {
-    if (!self->grad_enabled)
+    if (!self->grad_enabled) {
         return;
+    }
     PyObject *required = attribute(self, object, names.requires_grad);
-    if (required == Py_True)
+    if (required == Py_True) {
         call_fail(self, PyExc_RuntimeError,
                   "%s needs gradients, and deltafold is for inference only: "
                   "call it under torch.inference_mode() or torch.no_grad()",
                   name);
+    }
     Py_XDECREF(required);
 }
 
 static void check_device(call *self, const char *name, PyObject *object) {
     PyObject *device = attribute(self, object, names.device);
-    if (device && PyObject_RichCompareBool(device, self->device, Py_EQ) != 1)
+    if (device && PyObject_RichCompareBool(device, self->device, Py_EQ) != 1) {
         call_fail(self, PyExc_ValueError, "%s is on %S, but the call runs on %S", name, device,
                   self->device);
+    }
     Py_XDECREF(device);
 }
 
@@ -166,15 +178,19 @@ static void refuse_shape(call *self, const char *name, PyObject *shape, extent e
 static void read_sizes(call *self, const char *name, PyObject *object, extent expected,
                        int64_t *sizes) {
     PyObject *shape = attribute(self, object, names.shape);
-    if (!shape)
+    if (!shape) {
         return;
+    }
     bool matches = PyTuple_Size(shape) == expected.rank;
-    if (matches)
+    if (matches) {
         unpack_integers(self, shape, expected.rank, sizes);
-    for (int i = 0; i < expected.rank; i++)
+    }
+    for (int i = 0; i < expected.rank; i++) {
         matches &= expected.size[i] == ANY_SIZE || expected.size[i] == sizes[i];
-    if (!matches)
+    }
+    if (!matches) {
         refuse_shape(self, name, shape, expected);
+    }
     Py_DECREF(shape);
 }
 
@@ -187,10 +203,11 @@ static bool read_strides(call *self, PyObject *object, int rank, tensor *view) {
     bool empty = false;
     for (int i = 0; i < rank; i++) {
         empty |= view->size[i] == 0;
-        if (view->size[i] <= 1)
+        if (view->size[i] <= 1) {
             view->stride[i] = 0;
-        else
+        } else {
             expanded |= view->stride[i] == 0;
+        }
     }
     return expanded && !empty;
 }
@@ -200,17 +217,20 @@ bool is_tensor(PyObject *object) { return PyObject_TypeCheck(object, tensor_type
 static tensor read_tensor(call *self, const char *name, PyObject *object, tensor_use use,
                           extent expected) {
     tensor view = {0};
-    if (self->failed)
+    if (self->failed) {
         return view;
-    if (!is_tensor(object))
+    }
+    if (!is_tensor(object)) {
         call_fail(self, PyExc_TypeError, "%s must be a torch.Tensor, not %S", name,
                   Py_TYPE(object));
+    }
     check_device(self, name, object);
     read_sizes(self, name, object, expected, view.size);
     view.element = element_of(self, object);
     if (read_strides(self, object, expected.rank, &view)) {
-        if (use == WRITE)
+        if (use == WRITE) {
             call_fail(self, PyExc_ValueError, "%s is written to, so it may not be expanded", name);
+        }
         object = hold(self, method(self, object, names.contiguous, NULL));
         read_strides(self, object, expected.rank, &view);
     }
@@ -223,8 +243,9 @@ static tensor read_tensor(call *self, const char *name, PyObject *object, tensor
 tensor read_floats(call *self, const char *name, PyObject *object, tensor_use use,
                    extent expected) {
     tensor view = read_tensor(self, name, object, use, expected);
-    if (view.element > F16)
+    if (view.element > F16) {
         call_fail(self, PyExc_TypeError, "%s must be float32, bfloat16 or float16", name);
+    }
     refuse_gradients(self, name, object);
     return view;
 }
@@ -238,8 +259,9 @@ float *read_packed_f32(call *self, const char *name, PyObject *object, tensor_us
         packed &= view.stride[i] == 0 || view.stride[i] == stride;
         stride *= view.size[i];
     }
-    if (view.element != F32 || !packed)
+    if (view.element != F32 || !packed) {
         call_fail(self, PyExc_TypeError, "%s must be float32 and contiguous", name);
+    }
     return view.data;
 }
 
@@ -254,25 +276,29 @@ df_matrix read_matrix(call *self, const char *name, PyObject *object, tensor_use
 
 df_matrix read_output(call *self, const char *name, PyObject **out, PyObject *like, int64_t rows,
                       int64_t columns) {
-    if (self->failed || *out != Py_None)
+    if (self->failed || *out != Py_None) {
         return read_matrix(self, name, *out, WRITE, rows, columns);
+    }
     /* torch parses separate sizes much faster than a tuple of them. */
     PyObject *height = hold(self, PyLong_FromLongLong(rows));
     PyObject *width = hold(self, PyLong_FromLongLong(columns));
-    if (!self->failed)
+    if (!self->failed) {
         *out = hold(self, PyObject_CallMethodObjArgs(like, names.new_empty, height, width, NULL));
+    }
     return (df_matrix){.data = address_of(self, *out), .dtype = (df_dtype)element_of(self, *out)};
 }
 
 df_vector read_weight(call *self, PyObject *object) {
-    if (object == Py_None)
+    if (object == Py_None) {
         return (df_vector){0};
+    }
     return (df_vector){address_of(self, object), (df_dtype)element_of(self, object)};
 }
 
 void call_reserve_workspace(call *self, size_t bytes) {
-    if (self->failed || bytes == 0)
+    if (self->failed || bytes == 0) {
         return;
+    }
     PyObject *size = checked(self, PyLong_FromSize_t(bytes));
     PyObject *workspace = hold(self, method(self, self->runtime, names.workspace, size));
     Py_XDECREF(size);
@@ -285,12 +311,14 @@ void call_reserve_workspace(call *self, size_t bytes) {
 /* Reads a packed array. Anything else goes through the Runtime method `converter` first. */
 static const void *read_array(call *self, const char *name, PyObject *object, element wanted,
                               PyObject *converter, int64_t *count) {
-    if (self->failed || object == Py_None)
+    if (self->failed || object == Py_None) {
         return NULL;
+    }
     extent expected = {1, {*count}};
     tensor view = {.element = OTHER_ELEMENT};
-    if (is_tensor(object))
+    if (is_tensor(object)) {
         view = read_tensor(self, name, object, READ, expected);
+    }
     if (!self->failed && (view.element != wanted || view.stride[0] > 1)) {
         PyObject *convert = attribute(self, self->runtime, converter);
         object = convert ? hold(self, PyObject_CallFunction(convert, "sO", name, object)) : NULL;
@@ -310,16 +338,19 @@ const uint8_t *read_flags(call *self, const char *name, PyObject *object, int64_
 }
 
 int32_t narrow_count(call *self, const char *name, int64_t count) {
-    if (count < INT32_MIN || count > INT32_MAX)
+    if (count < INT32_MIN || count > INT32_MAX) {
         call_fail(self, PyExc_ValueError, "%s does not fit in 32 bits", name);
+    }
     return (int32_t)count;
 }
 
 int32_t read_int32(call *self, const char *name, PyObject *object) {
-    if (!PyIndex_Check(object))
+    if (!PyIndex_Check(object)) {
         call_fail(self, PyExc_TypeError, "%s must be an int, not %S", name, Py_TYPE(object));
-    if (self->failed)
+    }
+    if (self->failed) {
         return 0;
+    }
     Py_ssize_t value = PyNumber_AsSsize_t(object, NULL);
     self->failed = value == -1 && PyErr_Occurred();
     return narrow_count(self, name, value);

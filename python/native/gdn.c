@@ -5,11 +5,13 @@
 static df_states read_states(call *self, PyObject *object, df_gdn_shape shape) {
     extent expected = {4, {ANY_SIZE, shape.value_heads, shape.value_size, shape.key_size}};
     tensor pool = read_floats(self, "state", object, WRITE, expected);
-    if (pool.element != F32)
+    if (pool.element != F32) {
         call_fail(self, PyExc_TypeError, "state must be float32");
+    }
     bool keys_packed = pool.stride[3] == 1;
-    if (!keys_packed && pool.stride[2] != 1)
+    if (!keys_packed && pool.stride[2] != 1) {
         call_fail(self, PyExc_ValueError, "state needs a stride of 1 along V or K");
+    }
     return (df_states){
         .data = pool.data,
         .slots = narrow_count(self, "the number of states", pool.size[0]),
@@ -42,11 +44,18 @@ static PyObject *check_shape(PyObject *Py_UNUSED(module), PyObject *tuple) {
 }
 
 static PyObject *gdn(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *frame, *weights, *io, *batch, *state, *history, *y = NULL;
+    PyObject *frame;
+    PyObject *weights;
+    PyObject *io;
+    PyObject *batch;
+    PyObject *state;
+    PyObject *history;
+    PyObject *y = NULL;
     int exact;
     if (!PyArg_ParseTuple(arguments, "OOOOOOp", &frame, &weights, &io, &batch, &state, &history,
-                          &exact))
+                          &exact)) {
         return NULL;
+    }
     call self = call_begin(frame);
     self.context.exact = exact;
     df_gdn_args args = {.weights = read_weights(&self, weights)};
@@ -72,18 +81,26 @@ static df_gdn_features read_features(call *self, feature_objects objects, tensor
     features.k = read_matrix(self, "k", objects.k, use, tokens, key_width(shape));
     features.v = read_matrix(self, "v", objects.v, use, tokens, value_width(shape));
     features.beta = read_matrix(self, "beta", objects.beta, use, tokens, shape.value_heads);
-    if (objects.decay_factor != Py_None)
+    if (objects.decay_factor != Py_None) {
         features.decay_factor =
             read_matrix(self, "decay_factor", objects.decay_factor, use, tokens, shape.value_heads);
+    }
     return features;
 }
 
 static PyObject *gdn_pre(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *frame, *weights, *qkv, *a, *b, *batch, *history;
+    PyObject *frame;
+    PyObject *weights;
+    PyObject *qkv;
+    PyObject *a;
+    PyObject *b;
+    PyObject *batch;
+    PyObject *history;
     feature_objects out;
     if (!PyArg_ParseTuple(arguments, "OOOOOOO(OOOOO)", &frame, &weights, &qkv, &a, &b, &batch,
-                          &history, &out.q, &out.k, &out.v, &out.decay_factor, &out.beta))
+                          &history, &out.q, &out.k, &out.v, &out.decay_factor, &out.beta)) {
         return NULL;
+    }
     call self = call_begin(frame);
     df_gdn_pre_args args = {.weights = read_weights(&self, weights)};
     df_gdn_shape shape = args.weights.shape;
@@ -99,14 +116,21 @@ static PyObject *gdn_pre(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *frame, *shape, *log_decay, *batch, *state, *o;
+    PyObject *frame;
+    PyObject *shape;
+    PyObject *log_decay;
+    PyObject *batch;
+    PyObject *state;
+    PyObject *o;
     feature_objects in;
     df_gdn_delta_args args = {0};
-    int normalize_qk, exact;
+    int normalize_qk;
+    int exact;
     if (!PyArg_ParseTuple(arguments, "OO(OOOOO)OpfOOOp", &frame, &shape, &in.q, &in.k, &in.v,
                           &in.decay_factor, &in.beta, &log_decay, &normalize_qk, &args.q_scale,
-                          &batch, &state, &o, &exact))
+                          &batch, &state, &o, &exact)) {
         return NULL;
+    }
     call self = call_begin(frame);
     self.context.exact = exact;
     args.normalize_qk = normalize_qk;
@@ -114,9 +138,10 @@ static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int32_t tokens = 0;
     read_token_rows(&self, "q", in.q, key_width(args.shape), &tokens);
     args.features = read_features(&self, in, READ, args.shape, tokens);
-    if (log_decay != Py_None)
+    if (log_decay != Py_None) {
         args.log_decay =
             read_matrix(&self, "log_decay", log_decay, READ, tokens, args.shape.value_heads);
+    }
     args.batch = read_batch(&self, batch, tokens);
     args.states = read_states(&self, state, args.shape);
     args.o = read_output(&self, "out", &o, in.v, tokens, value_width(args.shape));
@@ -126,9 +151,15 @@ static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static PyObject *gdn_post(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *frame, *weights, *o, *z, *y, *prepared;
-    if (!PyArg_ParseTuple(arguments, "OOOOOO", &frame, &weights, &o, &z, &y, &prepared))
+    PyObject *frame;
+    PyObject *weights;
+    PyObject *o;
+    PyObject *z;
+    PyObject *y;
+    PyObject *prepared;
+    if (!PyArg_ParseTuple(arguments, "OOOOOO", &frame, &weights, &o, &z, &y, &prepared)) {
         return NULL;
+    }
     call self = call_begin(frame);
     df_gdn_post_args args = {.weights = read_weights(&self, weights)};
     int64_t width = value_width(args.weights.shape);

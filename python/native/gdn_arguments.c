@@ -12,8 +12,15 @@ df_gdn_shape read_shape(call *self, PyObject *tuple) {
 
 df_gdn_weights read_weights(call *self, PyObject *tuple) {
     df_gdn_weights weights = {0};
-    PyObject *shape, *conv, *a_log, *negative_exp, *dt_bias, *norm, *sources;
-    int adds_one, gate;
+    PyObject *shape;
+    PyObject *conv;
+    PyObject *a_log;
+    PyObject *negative_exp;
+    PyObject *dt_bias;
+    PyObject *norm;
+    PyObject *sources;
+    int adds_one;
+    int gate;
     if (self->failed ||
         !PyArg_ParseTuple(tuple, "OOOOOOpfiO!", &shape, &conv, &a_log, &negative_exp, &dt_bias,
                           &norm, &adds_one, &weights.norm_eps, &gate, &PyTuple_Type, &sources)) {
@@ -28,14 +35,16 @@ df_gdn_weights read_weights(call *self, PyObject *tuple) {
     weights.norm_weight = read_weight(self, norm);
     weights.norm_adds_one = adds_one;
     weights.gate = (df_gate)gate;
-    for (Py_ssize_t i = 0; i < PyTuple_Size(sources); i++)
+    for (Py_ssize_t i = 0; i < PyTuple_Size(sources); i++) {
         refuse_gradients(self, "a weight", PyTuple_GetItem(sources, i));
+    }
     return weights;
 }
 
 static void read_commit(call *self, PyObject *commit, df_batch *batch) {
-    if (commit == Py_None)
+    if (commit == Py_None) {
         return;
+    }
     if (!is_tensor(commit) && !PySequence_Check(commit)) {
         batch->commit_count = read_int32(self, "commit", commit);
         batch->commit = batch->commit_count ? DF_COMMIT_FIRST : DF_COMMIT_NONE;
@@ -51,8 +60,9 @@ static void read_sequences(call *self, PyObject *sequences, PyObject *cu_seqlens
     int64_t count = ANY_SIZE;
     if (sequences != Py_None) {
         count = read_int32(self, "sequences", sequences);
-        if (count < 1)
+        if (count < 1) {
             call_fail(self, PyExc_ValueError, "sequences must be at least 1");
+        }
     }
     if (cu_seqlens != Py_None) {
         int64_t bounds = count == ANY_SIZE ? ANY_SIZE : count + 1;
@@ -61,16 +71,19 @@ static void read_sequences(call *self, PyObject *sequences, PyObject *cu_seqlens
     }
     batch->slots = read_indices(self, "slots", slots, &count);
     batch->sequences = count == ANY_SIZE ? 1 : narrow_count(self, "the number of slots", count);
-    if (batch->sequences == 0 && batch->tokens > 0)
+    if (batch->sequences == 0 && batch->tokens > 0) {
         call_fail(self, PyExc_ValueError, "cu_seqlens and slots give no sequence for %d tokens",
                   batch->tokens);
+    }
 }
 
 static void read_checkpoints(call *self, PyObject *rows, PyObject *slots, df_batch *batch) {
-    if ((rows == Py_None) != (slots == Py_None))
+    if ((rows == Py_None) != (slots == Py_None)) {
         call_fail(self, PyExc_ValueError, "give both checkpoint_rows and checkpoint_slots");
-    if (rows == Py_None)
+    }
+    if (rows == Py_None) {
         return;
+    }
     int64_t count = ANY_SIZE;
     batch->checkpoint_rows = read_indices(self, "checkpoint_rows", rows, &count);
     batch->checkpoint_slots = read_indices(self, "checkpoint_slots", slots, &count);
@@ -79,8 +92,15 @@ static void read_checkpoints(call *self, PyObject *rows, PyObject *slots, df_bat
 
 df_batch read_batch(call *self, PyObject *tuple, int32_t tokens) {
     df_batch batch = {.tokens = tokens};
-    PyObject *commit, *cu_seqlens, *slots, *sequences, *max_seqlen, *padding_slot, *fresh,
-        *checkpoint_rows, *checkpoint_slots;
+    PyObject *commit;
+    PyObject *cu_seqlens;
+    PyObject *slots;
+    PyObject *sequences;
+    PyObject *max_seqlen;
+    PyObject *padding_slot;
+    PyObject *fresh;
+    PyObject *checkpoint_rows;
+    PyObject *checkpoint_slots;
     if (self->failed || !PyArg_UnpackTuple(tuple, "batch", 9, 9, &commit, &cu_seqlens, &slots,
                                            &sequences, &max_seqlen, &padding_slot, &fresh,
                                            &checkpoint_rows, &checkpoint_slots)) {
@@ -91,11 +111,13 @@ df_batch read_batch(call *self, PyObject *tuple, int32_t tokens) {
     read_commit(self, commit, &batch);
     read_checkpoints(self, checkpoint_rows, checkpoint_slots, &batch);
     batch.fresh = read_flags(self, "fresh", fresh, batch.sequences);
-    if (max_seqlen != Py_None)
+    if (max_seqlen != Py_None) {
         batch.max_length = read_int32(self, "max_seqlen", max_seqlen);
+    }
     batch.has_padding_slot = padding_slot != Py_None;
-    if (batch.has_padding_slot)
+    if (batch.has_padding_slot) {
         batch.padding_slot = read_int32(self, "padding_slot", padding_slot);
+    }
     /* The library reads 0 sequences as one, so an empty batch is one sequence without tokens. */
     return batch.sequences ? batch : (df_batch){.commit = DF_COMMIT_NONE};
 }
@@ -108,18 +130,25 @@ df_matrix read_token_rows(call *self, const char *name, PyObject *object, int64_
 }
 
 df_prepared read_prepared(call *self, PyObject *object, df_gdn_shape shape, int32_t tokens) {
-    if (object == Py_None)
+    if (object == Py_None) {
         return (df_prepared){0};
+    }
     int64_t width = value_width(shape);
     tensor planes = read_floats(self, "prepared", object, WRITE, (extent){3, {5, tokens, width}});
-    if (planes.element != F32 || planes.stride[2] != 1 || (tokens > 1 && planes.stride[1] != width))
+    if (planes.element != F32 || planes.stride[2] != 1 ||
+        (tokens > 1 && planes.stride[1] != width)) {
         call_fail(self, PyExc_TypeError, "prepared must be float32, and each plane contiguous");
+    }
     return (df_prepared){planes.data, planes.stride[0]};
 }
 
 df_gdn_io read_io(call *self, PyObject *tuple, df_gdn_shape shape, int32_t *tokens, PyObject **y) {
     df_gdn_io io = {0};
-    PyObject *qkv, *z, *a, *b, *prepared;
+    PyObject *qkv;
+    PyObject *z;
+    PyObject *a;
+    PyObject *b;
+    PyObject *prepared;
     if (self->failed || !PyArg_UnpackTuple(tuple, "io", 6, 6, &qkv, &z, &a, &b, y, &prepared)) {
         self->failed = true;
         return io;
@@ -135,7 +164,8 @@ df_gdn_io read_io(call *self, PyObject *tuple, df_gdn_shape shape, int32_t *toke
 
 void reserve_gdn_workspace(call *self, const df_gdn_shape *shape, const df_batch *batch) {
     size_t bytes = 0;
-    if (!self->failed)
+    if (!self->failed) {
         call_check(self, df_gdn_workspace(&self->context, shape, batch, &bytes));
+    }
     call_reserve_workspace(self, bytes);
 }

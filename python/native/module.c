@@ -11,15 +11,17 @@ static PyObject *raise_status(df_status status) {
 
 static PyObject *check_backend(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int backend;
-    if (!PyArg_ParseTuple(arguments, "i", &backend))
+    if (!PyArg_ParseTuple(arguments, "i", &backend)) {
         return NULL;
+    }
     return raise_status(df_backend_check((df_backend)backend));
 }
 
 static PyObject *check_fault(PyObject *Py_UNUSED(module), PyObject *arguments) {
     unsigned fault;
-    if (!PyArg_ParseTuple(arguments, "I", &fault))
+    if (!PyArg_ParseTuple(arguments, "I", &fault)) {
         return NULL;
+    }
     return raise_status(df_fault_status(fault));
 }
 
@@ -44,7 +46,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = call_import_torch() ? NULL : PyModule_Create(&definition);
     if (module && (add_constants(module) || PyModule_AddFunctions(module, gdn_functions) ||
-                   PyModule_AddFunctions(module, cache_functions)))
+                   PyModule_AddFunctions(module, cache_functions))) {
         Py_CLEAR(module);
+    }
     return module;
 }
