@@ -1,0 +1,80 @@
+// Barriers in shared memory (mbarrier), and copies from global memory that report to them.
+#pragma once
+
+#include "gpu/cuda/tile/fragments.cuh"
+
+namespace df::tile {
+
+// Completes a phase after a fixed number of arrivals, then starts the next.
+class Barrier {
+  public:
+    // One thread calls it, before a block barrier.
+    DF_KERNEL_FN void init(int arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                     : "memory");
+    }
+
+    DF_KERNEL_FN void arrive() {
+        asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address())
+                     : "memory");
+    }
+
+    // Waits for the end of phase number `phase`, which must be the current one or the one before.
+    DF_KERNEL_FN void wait(uint32_t phase) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define DF_BARRIER_POLL "try_wait"
+#else
+#define DF_BARRIER_POLL "test_wait"
+#endif
+        asm volatile("{ .reg .pred done; again: mbarrier." DF_BARRIER_POLL
+                     ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address()),
+                     "r"(phase % 2)
+                     : "memory");
+#undef DF_BARRIER_POLL
+    }
+
+    // Arrives once this thread's earlier start_copy_16 calls are complete.
+    DF_KERNEL_FN void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+    }
+
+    // From sm_90 on: arrives, and holds the phase open until bulk copies have brought `bytes`.
+    DF_KERNEL_FN void arrive_expecting(uint32_t bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()),
+                     "r"(bytes)
+                     : "memory");
+    }
+
+    // From sm_90 on. Both addresses and the size are multiples of 16.
+    DF_KERNEL_FN void start_bulk_copy(void *shared, const void *global, uint32_t bytes) {
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
+                     "l"(global), "r"(bytes), "r"(address())
+                     : "memory");
+    }
+
+  private:
+    DF_KERNEL_FN uint32_t address() const { return shared_address(&word_); }
+
+    uint64_t word_;
+};
+
+// Orders ordinary accesses before it with bulk copies and wgmma after it. From sm_90 on.
+DF_KERNEL_FN void fence_async_units() { DF_SM90_PTX("fence.proxy.async;" ::: "memory"); }
+
+// Orders this thread's accesses to global memory for the whole device.
+DF_KERNEL_FN void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// A word in global memory by which one block tells others that its writes are done.
+
+DF_KERNEL_FN void publish(uint32_t *word, uint32_t value) {
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+DF_KERNEL_FN uint32_t read_published(const uint32_t *word) {
+    uint32_t value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
+} // namespace df::tile
