@@ -213,19 +213,12 @@ static const char *input_name(const df_job *job, int32_t input) {
     return input == DF_A && job->decay_is_log ? "log_decay" : feature_names[input];
 }
 
-static int64_t input_columns(const df_job *job, int32_t input) {
-    if (input <= DF_K) {
-        return (int64_t)job->key_heads * job->key_size;
-    }
-    return input == DF_V ? df_job_width(job) : job->value_heads;
-}
-
 df_status df_job_set_features(df_job *job, const df_gdn_features *features, bool outputs) {
     const df_matrix matrices[DF_INPUTS] = {features->q, features->k, features->v,
                                            features->decay_factor, features->beta};
     const int64_t rows = job->batch.tokens;
     for (int32_t i = 0; i < DF_INPUTS; i++) {
-        const int64_t columns = input_columns(job, i);
+        const int64_t columns = df_job_columns(job, i);
         DF_TRY(
             outputs
                 ? df_check_output(feature_names[i], matrices[i], rows, columns, &job->features[i])
@@ -263,11 +256,11 @@ df_status df_job_check_apart(const df_job *job) {
     list_region(&list, "prepared", df_f32_tensor(job->prepared, 0), rows > 0,
                 DF_PREPARED_SUM_PLANE * job->plane_stride + rows * width / 16);
     for (int32_t i = 0; i < DF_INPUTS; i++) {
-        list_region(&list, feature_names[i], job->features[i], rows, input_columns(job, i));
+        list_region(&list, feature_names[i], job->features[i], rows, df_job_columns(job, i));
     }
     const int32_t outputs = list.count;
     for (int32_t i = 0; i < DF_INPUTS; i++) {
-        list_region(&list, input_name(job, i), job->inputs[i], rows, input_columns(job, i));
+        list_region(&list, input_name(job, i), job->inputs[i], rows, df_job_columns(job, i));
     }
     list_region(&list, "z", job->z, rows, width);
     list_region(&list, "o", job->o, rows, width);

@@ -16,6 +16,13 @@ DF_INLINE int64_t df_job_width(const df_job *job) {
     return (int64_t)job->value_heads * job->value_size;
 }
 
+DF_INLINE int64_t df_job_columns(const df_job *job, int32_t input) {
+    if (input <= DF_K) {
+        return (int64_t)job->key_heads * job->key_size;
+    }
+    return input == DF_V ? df_job_width(job) : job->value_heads;
+}
+
 df_status df_job_set_shape(df_job *job, const df_gdn_shape *shape);
 df_status df_job_set_batch(df_job *job, const df_batch *batch);
 df_status df_job_set_pre(df_job *job, const df_gdn_weights *weights, df_matrix qkv, df_matrix a,

@@ -107,6 +107,24 @@ DF_INLINE df_strip df_strip_of(DF_LOCAL const df_job *job, int32_t input, int32_
     return strip;
 }
 
+/* A choice among values, since an index would keep a GPU from holding them in registers. */
+DF_INLINE df_tensor df_tensor_of_strip(DF_LOCAL const df_tensor *tensors, df_strip strip) {
+    const df_tensor q = tensors[DF_Q];
+    const df_tensor k = tensors[DF_K];
+    const df_tensor v = tensors[DF_V];
+    df_tensor chosen = q;
+    if (strip.input != DF_Q) {
+        chosen = strip.input == DF_K ? k : v;
+    }
+    return df_tensor_at(chosen, 0, strip.column);
+}
+
+/* The strip's columns of its input, from row 0 of the batch. */
+DF_INLINE df_tensor df_strip_input(DF_LOCAL const df_job *job, df_strip strip) {
+    return job->has_pre ? df_tensor_at(job->inputs[DF_Q], 0, strip.channel)
+                        : df_tensor_of_strip(job->inputs, strip);
+}
+
 DF_INLINE int32_t df_strip_count(DF_LOCAL const df_job *job) {
     return 2 * job->key_heads + job->value_heads;
 }
@@ -118,7 +136,8 @@ DF_INLINE df_strip df_strip_at(DF_LOCAL const df_job *job, int32_t index) {
 }
 
 DF_INLINE DF_GLOBAL float *df_state_of(DF_LOCAL const df_job *job, int32_t slot, int32_t head) {
-    return job->states.data + slot * job->states.slot_stride + head * job->states.head_stride;
+    return job->states.data + (uint32_t)slot * job->states.slot_stride +
+           (uint32_t)head * job->states.head_stride;
 }
 
 /* Element `column` of a row of a prepared plane. */

@@ -24,7 +24,7 @@ DF_INLINE int32_t df_ring_wrap(int32_t index, int32_t size) {
 }
 
 DF_INLINE DF_GLOBAL int32_t *df_cursors(DF_LOCAL const df_job *job, int32_t slot) {
-    return job->journal.cursors + slot * job->journal.slot_stride;
+    return job->journal.cursors + (uint32_t)slot * job->journal.slot_stride;
 }
 
 DF_INLINE int32_t df_oldest_row(DF_LOCAL const df_job *job, int32_t slot) {
@@ -35,7 +35,7 @@ DF_INLINE int32_t df_oldest_row(DF_LOCAL const df_job *job, int32_t slot) {
 DF_INLINE df_tensor df_history_row(DF_LOCAL const df_job *job, int32_t slot, int32_t oldest,
                                    int32_t row, int32_t channel) {
     df_tensor rows = job->histories.rows;
-    rows.data += slot * job->histories.slot_bytes;
+    rows.data += (uint32_t)slot * job->histories.slot_bytes;
     return df_tensor_at(rows, df_ring_wrap(oldest + row, job->histories.ring_rows), channel);
 }
 
@@ -85,7 +85,8 @@ DF_INLINE df_entry df_entry_at(DF_LOCAL const df_job *job, int32_t slot, int32_t
     const int32_t offset = df_ring_wrap(index, job->journal.capacity) * job->journal.entry_stride;
     const int32_t k = key_head * job->key_size;
     const int32_t delta = deltas + head * job->value_size;
-    DF_GLOBAL float *words = job->journal.entries + slot * job->journal.slot_stride + offset;
+    DF_GLOBAL float *words =
+        job->journal.entries + (uint32_t)slot * job->journal.slot_stride + offset;
     df_entry entry = {words + k, words + delta, words + decays + head};
     return entry;
 }

@@ -10,6 +10,7 @@
 #define DF_INLINE static inline __attribute__((always_inline, unused))
 #define DF_GLOBAL /* points into the caller's tensors */
 #define DF_LOCAL  /* points at a thread's own variables */
+#define DF_NO_UNROLL
 #endif
 
 #endif

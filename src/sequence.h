@@ -65,17 +65,15 @@ DF_INLINE df_sequence df_sequence_at(DF_LOCAL const df_job_batch *batch, int32_t
     if (!batch->commit_counts && sequence.commit == DF_COMMIT_WHOLE) {
         sequence.commit = sequence.length;
     }
-    if (sequence.length == 0 || sequence.slot == -1 || sequence.slot == batch->padding_slot) {
-        return df_skip_sequence(sequence, 0);
-    }
-    if (sequence.length > batch->max_length) {
-        return df_skip_sequence(sequence, df_fault(DF_FAULT_TOO_LONG, index));
-    }
-    if (sequence.slot < 0 || sequence.slot >= batch->slot_count) {
-        return df_skip_sequence(sequence, df_fault(DF_FAULT_SLOT, index));
-    }
-    if (sequence.commit < 0 || sequence.commit > sequence.length) {
-        return df_skip_sequence(sequence, df_fault(DF_FAULT_COMMIT_COUNT, index));
+    /* One branch for all these: on a GPU, a short window waits for each. */
+    const bool is_padding =
+        (sequence.length == 0) | (sequence.slot == -1) | (sequence.slot == batch->padding_slot);
+    int32_t kind = (uint32_t)sequence.commit > (uint32_t)sequence.length ? DF_FAULT_COMMIT_COUNT
+                                                                         : DF_FAULT_NONE;
+    kind = (uint32_t)sequence.slot >= (uint32_t)batch->slot_count ? DF_FAULT_SLOT : kind;
+    kind = sequence.length > batch->max_length ? DF_FAULT_TOO_LONG : kind;
+    if (is_padding || kind != DF_FAULT_NONE) {
+        return df_skip_sequence(sequence, is_padding ? 0 : df_fault(kind, index));
     }
     if (batch->checkpoints > 0) {
         sequence.first_checkpoint =
@@ -90,6 +88,7 @@ DF_INLINE df_sequence df_sequence_at(DF_LOCAL const df_job_batch *batch, int32_t
 DF_INLINE bool df_other_sequence_has(DF_LOCAL const df_job_batch *batch, int32_t index,
                                      int32_t slot, int32_t first, int32_t step) {
     bool found = false;
+    DF_NO_UNROLL
     for (int32_t other = first; other < batch->sequences; other += step) {
         if (other != index && (batch->slots ? batch->slots[other] : other) == slot) {
             found |= df_sequence_begin(batch, other) != df_sequence_begin(batch, other + 1);
@@ -100,6 +99,7 @@ DF_INLINE bool df_other_sequence_has(DF_LOCAL const df_job_batch *batch, int32_t
 
 DF_INLINE uint32_t df_checkpoints_fault(DF_LOCAL const df_job_batch *batch, int32_t first,
                                         int32_t step) {
+    DF_NO_UNROLL
     for (int32_t i = first; i < batch->checkpoints; i += step) {
         const int32_t row = batch->checkpoint_rows[i];
         const int32_t slot = batch->checkpoint_slots[i];
@@ -120,9 +120,11 @@ DF_INLINE uint32_t df_conflict(DF_LOCAL const df_job_batch *batch, int32_t index
         df_other_sequence_has(batch, index, sequence.slot, first, step)) {
         return df_fault(DF_FAULT_REPEATED_SLOT, index);
     }
+    DF_NO_UNROLL
     for (int32_t own = sequence.first_checkpoint; own < sequence.end_checkpoint; own++) {
         const int32_t slot = batch->checkpoint_slots[own];
         bool found = df_other_sequence_has(batch, -1, slot, first, step);
+        DF_NO_UNROLL
         for (int32_t other = first; other < batch->checkpoints; other += step) {
             found |= other != own && batch->checkpoint_slots[other] == slot;
         }
@@ -191,7 +193,7 @@ DF_INLINE df_stop df_next_stop(DF_LOCAL const df_job_batch *batch, df_sequence s
 DF_INLINE df_tensor df_raw_row(DF_LOCAL const df_job *job, df_sequence sequence, int32_t oldest,
                                df_strip strip, int32_t token) {
     if (token >= 0) {
-        return df_tensor_at(job->inputs[strip.input], sequence.begin + token, strip.column);
+        return df_tensor_at(df_strip_input(job, strip), sequence.begin + token, 0);
     }
     df_tensor row =
         df_history_row(job, sequence.slot, oldest, token + DF_HISTORY_ROWS, strip.channel);

@@ -56,12 +56,12 @@ class Kernel {
         return enqueue(context, geometry, pointers);
     }
 
+    df_status enqueue(const df_context *context, const Geometry &geometry, void **arguments);
     df_status describe(df_kernel_info *info) const;
     const Kernel *next() const { return next_; }
 
   private:
     void enlist() noexcept;
-    df_status enqueue(const df_context *context, const Geometry &geometry, void **arguments);
 
     const char *name_;
     const void *function_;

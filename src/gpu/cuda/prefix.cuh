@@ -12,7 +12,11 @@
 #define DF_SHARED // points into a block's shared memory
 #define DF_LOCAL  // points at a thread's own variables
 #define DF_UNROLL _Pragma("unroll")
+#ifdef __CUDA_ARCH__
 #define DF_NO_UNROLL _Pragma("unroll 1")
+#else
+#define DF_NO_UNROLL
+#endif
 
 // The arithmetic that maths.h is written on. Each is one correctly rounded operation.
 
@@ -66,10 +70,27 @@ DF_KERNEL_FN uint16_t bf16_from_f32(float x) {
     return __bfloat16_as_ushort(__float2bfloat16_rn(x));
 }
 
+// The same value, which the compiler must now keep. Left alone, it computes a long address again in
+// every branch that uses it.
+template <class T> DF_KERNEL_FN T *kept(T *global) {
+    asm volatile("" : "+l"(global));
+    __builtin_assume(__isGlobal(global));
+    return global;
+}
+
+DF_KERNEL_FN int kept(int x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
+#define DF_RARELY(condition) __builtin_expect(!!(condition), 0)
+
 // Warps
 
 DF_KERNEL_FN float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0U, x, mask); }
+DF_KERNEL_FN float shuffle_from(float x, int lane) { return __shfl_sync(~0U, x, lane); }
 DF_KERNEL_FN uint32_t warp_max(uint32_t x) { return __reduce_max_sync(~0U, x); }
+DF_KERNEL_FN void warp_barrier() { __syncwarp(); }
 // Tells the compiler that every lane has the same x.
 DF_KERNEL_FN int warp_uniform(int x) { return __shfl_sync(~0U, x, 0); }
 
@@ -77,26 +98,50 @@ DF_KERNEL_FN int warp_uniform(int x) { return __shfl_sync(~0U, x, 0); }
 
 DF_KERNEL_FN void block_barrier() { __syncthreads(); }
 
+DF_KERNEL_FN uint32_t shared_offset(const void *shared) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
 // Copies to shared memory that are complete, for this thread, after wait_for_copies.
 DF_KERNEL_FN void start_copy_16(float *shared, const float *global) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                     static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_offset(shared)),
                  "l"(global)
                  : "memory");
 }
 
 DF_KERNEL_FN void start_copy_4(float *shared, const float *global) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                     static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_offset(shared)),
                  "l"(global)
                  : "memory");
 }
 
 DF_KERNEL_FN void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Four floats, aligned, that nothing will read again soon.
+DF_KERNEL_FN float4 load_streaming(const float *global) {
+    return __ldcs(reinterpret_cast<const float4 *>(global));
+}
+
+DF_KERNEL_FN void store_streaming(float *global, float4 quad) {
+    __stcs(reinterpret_cast<float4 *>(global), quad);
+}
+
 // A hint that brings a line into the L2 cache.
 DF_KERNEL_FN void prefetch(const void *global) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// The same for a range aligned to 16 bytes, by a whole warp.
+DF_KERNEL_FN void prefetch_range(const void *global, int bytes, int lane) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    if (lane == 0) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+    }
+#else
+    for (int offset = lane * 64; offset < bytes; offset += 32 * 64) {
+        prefetch(static_cast<const char *>(global) + offset);
+    }
+#endif
 }
 
 // Reads a word that an earlier kernel may still be writing, and leaves no stale copy in L1.
@@ -127,6 +172,36 @@ DF_KERNEL_FN void cluster_check_in() {
 DF_KERNEL_FN float *in_cluster_block(float *shared, [[maybe_unused]] int rank) {
     DF_SM90_PTX("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
     return shared;
+}
+
+// A mailbox is 8 aligned bytes of shared memory that count what other blocks of the cluster have
+// sent, so the exchange needs no fence. One thread opens it before the cluster checks in.
+DF_KERNEL_FN void open_mailbox([[maybe_unused]] float *mailbox, [[maybe_unused]] int bytes) {
+    DF_SM90_PTX("mbarrier.init.shared::cta.b64 [%0], 1;"
+                "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                "fence.mbarrier_init.release.cluster;" ::"r"(shared_offset(mailbox)),
+                "r"(bytes)
+                : "memory");
+}
+
+// Copies a float of this block's shared memory to the same place in block `rank`.
+DF_KERNEL_FN void send_to_block([[maybe_unused]] const float *shared,
+                                [[maybe_unused]] float *mailbox, [[maybe_unused]] int rank) {
+    DF_SM90_PTX(
+        "{ .reg .u32 to, box;"
+        "mapa.shared::cluster.u32 to, %0, %2;"
+        "mapa.shared::cluster.u32 box, %1, %2;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [box]; }" ::"r"(
+            shared_offset(shared)),
+        "r"(shared_offset(mailbox)), "r"(rank), "r"(f32_bits(*shared))
+        : "memory");
+}
+
+DF_KERNEL_FN void wait_for_mail([[maybe_unused]] float *mailbox) {
+    DF_SM90_PTX("{ .reg .pred full; again:"
+                "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%0], 0;"
+                "@!full bra again; }" ::"r"(shared_offset(mailbox))
+                : "memory");
 }
 
 } // namespace df

@@ -1,0 +1,28 @@
+// The exact GDN kernels as CUDA entry points.
+#pragma once
+
+#include "gpu/cuda/prefix.cuh"
+
+#include "gpu/cuda/launch.cuh"
+#include "gpu/elements.h"
+#include "gpu/gdn_plan.h"
+
+namespace df {
+
+DF_KERNEL_FN Place here() {
+    return {static_cast<int>(threadIdx.x), static_cast<int>(blockIdx.x),
+            static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z)};
+}
+
+DF_KERNEL_FN float *dynamic_shared() {
+    extern __shared__ float4 shared_quads[];
+    return reinterpret_cast<float *>(shared_quads);
+}
+
+// Each file finds the kernels that it has.
+Kernel &window_kernel(int tiling);
+Kernel &tuned_window_kernel(int tiling, int form);
+Kernel &prompt_kernel(const df_gdn_launch &launch);
+Kernel &cache_kernel(df_gdn_kernel kernel);
+
+} // namespace df

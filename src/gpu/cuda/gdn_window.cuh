@@ -1,0 +1,28 @@
+// The window kernel's entry point. Two files instantiate it, so that they compile side by side.
+#pragma once
+
+#include "gpu/cuda/gdn_kernels.cuh"
+
+#include "gpu/gdn_form.h"
+#include "gpu/gdn_window.h"
+
+namespace df {
+
+// Two blocks on a multiprocessor let one load while the other computes.
+template <int CHUNKS, int ROWS, int FORM>
+static __global__
+__launch_bounds__(DF_WINDOW_WARPS *DF_WARP, FORM == DF_FORM_ANY ? 1 : 2) void window(
+    const __grid_constant__ df_job given_job,
+    const __grid_constant__ df_window_geometry given_geometry) {
+    df_job job = job_in_form<FORM>(given_job);
+    df_window_geometry geometry = given_geometry;
+    fix_window<FORM, ROWS>(job, geometry);
+    gdn_window<CHUNKS, ROWS>(job, geometry, here(), dynamic_shared());
+}
+
+// With one head a block and a window of 8.
+constexpr int window_shared_bytes(int chunks, int form) {
+    return 4 * (8 * (32 * chunks + 128 + 2) + 2 + (form & DF_FORM_VERIFY ? 15 * (2 * 128 + 1) : 0));
+}
+
+} // namespace df

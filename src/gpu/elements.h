@@ -1,0 +1,141 @@
+// Loads and stores of any activation type, and other small steps that kernels share.
+#pragma once
+
+#include "tensor.h"
+
+namespace df {
+
+// Where a thread is in its grid.
+struct Place {
+    int thread;
+    int x, y, z; // of the block
+};
+
+DF_KERNEL_FN int lane_of(Place place) { return place.thread & 31; }
+DF_KERNEL_FN int warp_of(Place place) { return warp_uniform(place.thread >> 5) & 31; }
+
+// Loading is in two steps, so that many loads can be in flight before the first is needed.
+DF_KERNEL_FN uint32_t fetch_bits(DF_GLOBAL const char *at, int type) {
+    return type == DF_TYPE_F32 ? *reinterpret_cast<DF_GLOBAL const uint32_t *>(at)
+                               : uint32_t(*reinterpret_cast<DF_GLOBAL const uint16_t *>(at));
+}
+
+DF_KERNEL_FN float widen(uint32_t bits, int type) {
+    const float shifted = f32_from_bits(bits << (type == DF_TYPE_BF16 ? 16 : 0));
+    return type == DF_TYPE_F16 ? f32_from_f16(uint16_t(bits)) : shifted;
+}
+
+// One branch for many values.
+template <int N>
+DF_KERNEL_FN void widen_row(DF_LOCAL const uint32_t (&bits)[N], int type, DF_LOCAL float (&x)[N]) {
+    if (type == DF_TYPE_F16) {
+        DF_UNROLL
+        for (int j = 0; j < N; j++) {
+            x[j] = widen(bits[j], DF_TYPE_F16);
+        }
+    } else {
+        DF_UNROLL
+        for (int j = 0; j < N; j++) {
+            x[j] = widen(bits[j], type == DF_TYPE_F32 ? DF_TYPE_F32 : DF_TYPE_BF16);
+        }
+    }
+}
+
+DF_KERNEL_FN uint32_t narrow(float x, int type) {
+    const uint32_t half_bits = type == DF_TYPE_BF16 ? bf16_from_f32(x) : f16_from_f32(x);
+    return type == DF_TYPE_F32 ? f32_bits(x) : half_bits;
+}
+
+DF_KERNEL_FN void store_bits(DF_GLOBAL char *at, int type, uint32_t bits) {
+    if (type == DF_TYPE_F32) {
+        *reinterpret_cast<DF_GLOBAL uint32_t *>(at) = bits;
+    } else {
+        *reinterpret_cast<DF_GLOBAL uint16_t *>(at) = uint16_t(bits);
+    }
+}
+
+DF_KERNEL_FN DF_GLOBAL char *column_at(df_tensor row, uint32_t column) {
+    return row.data + column * row.column_bytes;
+}
+
+DF_KERNEL_FN uint32_t fetch_column(df_tensor row, int column) {
+    return fetch_bits(column_at(row, column), row.type);
+}
+
+DF_KERNEL_FN void store_column(df_tensor row, int column, float x) {
+    store_bits(column_at(row, column), row.type, narrow(x, row.type));
+}
+
+// A warp holds a row of up to 32 N values with columns lane, lane + 32, ... in each lane. That is
+// coalesced at any alignment. The row functions take this view, which starts at the lane's column.
+DF_KERNEL_FN df_tensor lane_view(df_tensor tensor, uint32_t row, uint32_t column, int lane) {
+    tensor.data =
+        kept(tensor.data + row * tensor.row_bytes + (column + lane) * tensor.column_bytes);
+    return tensor;
+}
+
+template <int N>
+DF_KERNEL_FN void fetch_row_as(int type, df_tensor row, int size, int lane,
+                               DF_LOCAL uint32_t (&bits)[N]) {
+    DF_UNROLL
+    for (int j = 0; j < N; j++) {
+        if (lane + 32 * j < size) {
+            bits[j] = fetch_bits(row.data, type);
+        }
+        row.data += 32 * row.column_bytes;
+    }
+}
+
+// Columns from `size` on stay as they are.
+template <int N>
+DF_KERNEL_FN void fetch_row(df_tensor row, int size, int lane, DF_LOCAL uint32_t (&bits)[N]) {
+    if (row.type == DF_TYPE_F32) {
+        fetch_row_as(DF_TYPE_F32, row, size, lane, bits);
+    } else {
+        fetch_row_as(DF_TYPE_BF16, row, size, lane, bits);
+    }
+}
+
+// For packed columns.
+template <int N>
+DF_KERNEL_FN void store_row_as(int type, DF_GLOBAL char *at, int size, int lane,
+                               DF_LOCAL const float (&x)[N]) {
+    DF_UNROLL
+    for (int j = 0; j < N; j++) {
+        if (lane + 32 * j < size) {
+            store_bits(at + 32 * j * df_type_bytes(type), type, narrow(x[j], type));
+        }
+    }
+}
+
+template <int N>
+DF_KERNEL_FN void store_row(df_tensor row, int size, int lane, DF_LOCAL const float (&x)[N]) {
+    if (row.type == DF_TYPE_F32) {
+        store_row_as(DF_TYPE_F32, row.data, size, lane, x);
+    } else if (row.type == DF_TYPE_BF16) {
+        store_row_as(DF_TYPE_BF16, row.data, size, lane, x);
+    } else {
+        store_row_as(DF_TYPE_F16, row.data, size, lane, x);
+    }
+}
+
+// The sum over each half of a warp, in adjacent pairs.
+DF_KERNEL_FN float half_warp_sum(float x) {
+    DF_UNROLL
+    for (int mask = 1; mask < 16; mask *= 2) {
+        x += shuffle_xor(x, mask);
+    }
+    return x;
+}
+
+DF_KERNEL_FN float warp_sum(float x) { return half_warp_sum(x + shuffle_xor(x, 16)); }
+
+// Hints that a warp will soon read up to 2 KiB of a row.
+DF_KERNEL_FN void prefetch_row(df_tensor row, int size, int lane) {
+    const int column = lane * (row.type == DF_TYPE_F32 ? 16 : 32);
+    if (column < size) {
+        prefetch(column_at(row, column));
+    }
+}
+
+} // namespace df

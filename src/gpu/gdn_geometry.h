@@ -1,0 +1,68 @@
+/* The arguments that tell the exact GDN kernels how a job is cut up. gdn_plan.c fills them in. */
+#ifndef DF_GDN_GEOMETRY_H
+#define DF_GDN_GEOMETRY_H
+
+#include "job.h"
+
+enum {
+    DF_WARP = 32,
+    DF_WINDOW_WARPS = 8,
+    DF_PROMPT_WARPS = 4, /* in a block of the prompt kernels */
+    DF_SLOTS_THREADS = 512,
+    DF_RUN_TOKENS = 4, /* a warp takes this many through the pre stage at once */
+    DF_GATE_HEADS = DF_WARP / DF_RUN_TOKENS,
+    DF_PIECE = 128, /* and this many columns of v or y */
+    DF_WINDOW_TOKENS = 16
+};
+
+/* How the state lies in registers: 4 threads a row, `chunks` times 4 columns a thread, and `rows`
+ * rows a thread. The kernels that hold state are compiled for each line. */
+#define DF_FOR_EACH_TILING(X)                                                                      \
+    X(DF_TILING_64, 4, 2)                                                                          \
+    X(DF_TILING_128_THIN, 8, 1)                                                                    \
+    X(DF_TILING_128, 8, 2)                                                                         \
+    X(DF_TILING_256, 16, 1)
+
+#define DF_TILING_NAME(name, chunks, rows) name,
+enum { DF_FOR_EACH_TILING(DF_TILING_NAME) DF_TILINGS };
+
+/* See gdn_form.h. A tuned form is the whole layer on 128 x 128 heads, with qkv, z and y packed
+ * along their rows and all of one width. */
+enum {
+    DF_FORM_ANY = 0,
+    DF_FORM_16_BIT = 1,
+    DF_FORM_F32 = 2,
+    DF_FORM_VERIFY = 4,
+    DF_TUNED_HEAD_SIZE = 128
+};
+
+/* Block (x, y, z) has key head y of sequence z. Of x, the low `split_bits` pick a range of each
+ * head's rows, and the rest pick `members` value heads. */
+typedef struct df_window_geometry {
+    int32_t tokens; /* longer sequences belong to the prompt kernels */
+    int32_t split_bits, block_rows;
+    int32_t members;
+    int32_t run_tokens;
+    int32_t cluster; /* blocks; has every split, and every member if history moves in place */
+    bool moves_history;
+    bool starts_early; /* while the kernel before may still run */
+    bool states_are_aligned, states_are_packed;
+    /* Shared memory, in floats. q starts at 0. */
+    int32_t k_at, v_at, gates_at, old_k_at, old_delta_at, old_decay_at, mailbox_at;
+} df_window_geometry;
+
+/* One pass of the prompt kernels over rows `begin` to `end` of the batch. */
+typedef struct df_prompt_pass {
+    int32_t begin, end;
+    int32_t origin;            /* the batch row that is row 0 of the job's features and o */
+    int32_t shortest, longest; /* sequences of other lengths are not this pass's */
+    int32_t stage_tokens;      /* the scan has two stages of this many in shared memory */
+    int32_t sequence_step;     /* the scan's grid z */
+    bool states_are_aligned;
+    DF_GLOBAL int32_t *live; /* which rows the scan has run; NULL for a stage alone */
+    /* The state of the sequence that crosses `begin`, and of the one that crosses `end`. */
+    DF_GLOBAL float *carry_in;
+    DF_GLOBAL float *carry_out;
+} df_prompt_pass;
+
+#endif

@@ -1,0 +1,319 @@
+#include "gpu/gdn_plan.h"
+
+#include "error.h"
+#include "gdn_job.h"
+
+enum {
+    MAX_CLUSTER = 8,
+    MAX_GRID_Y = 65535,
+    PROMPT_THREADS = DF_PROMPT_WARPS * DF_WARP,
+    /* The features of a pass stay in an H100's L2 cache from one kernel to the next. */
+    PASS_BYTES = 21 << 20,
+    ALIGNMENT = 256,
+};
+
+#define TILING_SIZES(name, chunks, rows) {16 * (chunks), 8 * (rows)},
+static const struct {
+    int32_t columns, warp_rows;
+} tilings[DF_TILINGS] = {DF_FOR_EACH_TILING(TILING_SIZES)};
+
+/* A thin tiling does more loads for each FMA, but gives a head twice the warps. */
+static int32_t tiling_of(const df_job *job, bool thin) {
+    if (job->key_size <= 64) {
+        return DF_TILING_64;
+    }
+    return job->key_size > 128 ? DF_TILING_256 : thin ? DF_TILING_128_THIN : DF_TILING_128;
+}
+
+static bool is_quad_aligned(const df_job_states *states) {
+    return (uintptr_t)states->data % 16 == 0 &&
+           (states->slot_stride | states->head_stride) % 4 == 0;
+}
+
+static bool states_are_aligned(const df_job_states *states) {
+    return is_quad_aligned(states) && states->key_stride == 1 && states->value_stride % 4 == 0;
+}
+
+static bool is_packed_as(df_tensor tensor, int32_t bytes) {
+    return !tensor.data || (df_type_bytes(tensor.type) == bytes && tensor.column_bytes == bytes);
+}
+
+/* Tensors that the job lacks fit any form, so a stage alone can have a tuned one. */
+static int32_t form_of(const df_job *job) {
+    const int32_t bytes = df_type_bytes(job->has_pre ? job->inputs[DF_Q].type : job->output.type);
+    bool fits = (job->has_pre || job->has_post) && job->key_size == DF_TUNED_HEAD_SIZE &&
+                job->value_size == DF_TUNED_HEAD_SIZE && is_packed_as(job->inputs[DF_Q], bytes) &&
+                is_packed_as(job->z, bytes) && is_packed_as(job->output, bytes) &&
+                is_packed_as(job->o, 4);
+    for (int32_t input = 0; input < DF_INPUTS; input++) {
+        fits &= is_packed_as(job->features[input], 4);
+    }
+    return !fits ? DF_FORM_ANY : bytes == 4 ? DF_FORM_F32 : DF_FORM_16_BIT;
+}
+
+static df_status enqueue(const df_gpu *gpu, df_gdn_launch launch) {
+    return gpu->launch(gpu->context, &launch);
+}
+
+/* ---- Windows ---- */
+
+static int32_t window_tiling(const df_job *job, const df_window_geometry *geometry) {
+    const int32_t thin_rows = DF_WINDOW_WARPS * tilings[DF_TILING_128_THIN].warp_rows;
+    return tiling_of(job, geometry->block_rows <= thin_rows);
+}
+
+/* Lays out shared memory and returns its bytes. */
+static int64_t lay_out_window(const df_job *job, df_window_geometry *geometry) {
+    const int32_t columns = tilings[window_tiling(job, geometry)].columns;
+    const int32_t members = geometry->members;
+    const int32_t pending = job->journal.verifies ? job->journal.max_pending : 0;
+    geometry->k_at = geometry->tokens * columns;
+    geometry->v_at = 2 * geometry->k_at;
+    geometry->old_k_at = geometry->v_at + members * geometry->tokens * job->value_size;
+    geometry->old_delta_at = geometry->old_k_at + pending * columns;
+    geometry->mailbox_at = geometry->old_delta_at + members * pending * geometry->block_rows;
+    geometry->gates_at = geometry->mailbox_at + 2;
+    geometry->old_decay_at = geometry->gates_at + 2 * members * geometry->tokens;
+    return (geometry->old_decay_at + members * pending) * (int64_t)sizeof(float);
+}
+
+/* A small batch takes a block or more for each head, to reach many multiprocessors. A large one
+ * gives a block several value heads of one key head, to prepare q and k once. To move their common
+ * history, those must all meet: in one block, or in one cluster. */
+static void share_out_heads(const df_gpu *gpu, const df_job *job, df_window_geometry *geometry) {
+    const int32_t heads = job->batch.sequences * job->value_heads;
+    const int32_t fewest =
+        !geometry->moves_history ? 1 : df_ceil_div(job->group, gpu->has_clusters ? MAX_CLUSTER : 1);
+    const int32_t wanted =
+        heads <= 2 * gpu->multiprocessors ? 1 : df_ceil_div(job->group, df_ceil_div(job->group, 4));
+    geometry->members = df_max(fewest, wanted);
+    geometry->split_bits = 0;
+    geometry->block_rows = job->value_size;
+    while (geometry->members > fewest && lay_out_window(job, geometry) > gpu->shared_bytes) {
+        geometry->members--;
+    }
+    geometry->cluster = geometry->moves_history ? df_ceil_div(job->group, geometry->members) : 1;
+    while (gpu->has_clusters && geometry->members == 1 && geometry->split_bits < 2 &&
+           2 * geometry->cluster <= MAX_CLUSTER && geometry->block_rows % 32 == 0 &&
+           heads << (geometry->split_bits + 1) <= gpu->multiprocessors) {
+        geometry->split_bits++;
+        geometry->block_rows /= 2;
+        geometry->cluster *= 2;
+    }
+}
+
+static int32_t window_form(const df_job *job) {
+    const int32_t form = form_of(job);
+    if (form != DF_FORM_ANY && job->journal.verifies) {
+        return form | DF_FORM_VERIFY;
+    }
+    const bool is_plain = !job->journal.cursors && job->batch.checkpoints == 0 &&
+                          job->histories.rows.type == job->inputs[DF_Q].type;
+    return is_plain ? form : DF_FORM_ANY;
+}
+
+static df_status launch_window(const df_gpu *gpu, const df_job *job) {
+    const df_job_batch *batch = &job->batch;
+    const df_job_states *states = &job->states;
+    const bool moves_history = job->has_pre && (batch->commit_counts || batch->commit_count != 0 ||
+                                                batch->checkpoints > 0);
+    df_window_geometry geometry = {
+        .tokens = df_min(batch->max_length, DF_WINDOW_TOKENS),
+        .moves_history = moves_history,
+        .starts_early = gpu->starts_early,
+        .states_are_aligned = states_are_aligned(states),
+        .states_are_packed = is_quad_aligned(states) &&
+                             (states->key_stride == 1 ? states->value_stride == job->key_size
+                                                      : states->key_stride == job->value_size)};
+    share_out_heads(gpu, job, &geometry);
+    if (lay_out_window(job, &geometry) > gpu->shared_bytes) {
+        /* Too many heads to meet, so the history moves in a launch of its own. */
+        geometry.moves_history = false;
+        share_out_heads(gpu, job, &geometry);
+    }
+    const int32_t shared_bytes = (int32_t)lay_out_window(job, &geometry);
+    if (shared_bytes > gpu->shared_bytes) {
+        return df_fail(DF_UNAVAILABLE,
+                       "windows of %d tokens need %d bytes of shared memory; the GPU has %d",
+                       geometry.tokens, shared_bytes, gpu->shared_bytes);
+    }
+    /* The shortest runs that still give each warp but the last, which has the gates, at most one.
+     */
+    const int32_t runs = df_max((DF_WINDOW_WARPS - 1) / (DF_V + geometry.members), 1);
+    geometry.run_tokens = df_min(df_ceil_div(geometry.tokens, runs), DF_RUN_TOKENS);
+    const int32_t blocks = df_ceil_div(job->group, geometry.members) << geometry.split_bits;
+    DF_TRY(enqueue(gpu, (df_gdn_launch){DF_KERNEL_WINDOW,
+                                        window_tiling(job, &geometry),
+                                        window_form(job),
+                                        {blocks, job->key_heads, batch->sequences},
+                                        DF_WINDOW_WARPS * DF_WARP,
+                                        shared_bytes,
+                                        geometry.cluster,
+                                        {job, &geometry}}));
+    return moves_history == geometry.moves_history
+               ? DF_OK
+               : df_gpu_store_histories(gpu, job, 1, DF_WINDOW_TOKENS);
+}
+
+bool df_gpu_may_have_prompts(const df_job *job) { return job->batch.max_length > DF_WINDOW_TOKENS; }
+
+df_status df_gpu_run_windows(const df_gpu *gpu, df_job *job) {
+    if (job->journal.write_back_after == 0) {
+        /* A large batch is bound by memory, so it writes seldom. A small one is bound by latency,
+         * to which every replayed entry adds. */
+        const bool is_small = job->batch.sequences * job->value_heads <= gpu->multiprocessors;
+        job->journal.write_back_after = is_small ? 1 : DF_MAX_WRITE_BACK_AFTER;
+    }
+    if (job->journal.cursors && !job->journal.verifies) {
+        DF_TRY(enqueue(gpu, (df_gdn_launch){.kernel = DF_KERNEL_SETTLE,
+                                            .grid = {job->value_heads, job->batch.sequences, 1},
+                                            .threads = PROMPT_THREADS,
+                                            .arguments = {job}}));
+    }
+    return job->batch.cu_seqlens || !df_gpu_may_have_prompts(job) ? launch_window(gpu, job) : DF_OK;
+}
+
+/* ---- Prompts ---- */
+
+static df_status launch_warps(const df_gpu *gpu, df_gdn_kernel kernel, bool is_wide, int32_t warps,
+                              int32_t grid_y, const df_job *job, const df_prompt_pass *pass) {
+    return enqueue(
+        gpu, (df_gdn_launch){.kernel = kernel,
+                             .variant = is_wide,
+                             .form = kernel == DF_KERNEL_HISTORIES ? DF_FORM_ANY : form_of(job),
+                             .grid = {df_ceil_div(warps, DF_PROMPT_WARPS), grid_y, 1},
+                             .threads = PROMPT_THREADS,
+                             .arguments = {job, pass}});
+}
+
+static df_status launch_pre(const df_gpu *gpu, const df_job *job, const df_prompt_pass *pass) {
+    const bool is_wide = df_max(job->key_size, job->value_size) > DF_PIECE;
+    return launch_warps(gpu, DF_KERNEL_PRE, is_wide,
+                        df_strip_count(job) + df_ceil_div(job->value_heads, DF_GATE_HEADS),
+                        df_ceil_div(pass->end - pass->begin, DF_RUN_TOKENS), job, pass);
+}
+
+static df_status launch_post(const df_gpu *gpu, const df_job *job, const df_prompt_pass *pass) {
+    return launch_warps(gpu, DF_KERNEL_POST, job->value_size > DF_PIECE, job->value_heads,
+                        pass->end - pass->begin, job, pass);
+}
+
+static df_status launch_scan(const df_gpu *gpu, const df_job *job, df_prompt_pass *pass) {
+    /* Thin while that leaves each of a multiprocessor's four schedulers at most one warp. */
+    const int32_t thin_rows = DF_PROMPT_WARPS * tilings[DF_TILING_128_THIN].warp_rows;
+    const int32_t sequences =
+        df_min(job->batch.sequences, df_ceil_div(pass->end - pass->begin, DF_WINDOW_TOKENS) + 1);
+    const int32_t tiling =
+        tiling_of(job, df_job_width(job) <= (int64_t)thin_rows * gpu->multiprocessors);
+    const int32_t rows = DF_PROMPT_WARPS * tilings[tiling].warp_rows;
+    const int32_t blocks = df_ceil_div(job->value_size, rows);
+    const int32_t token_bytes =
+        2 * (2 * tilings[tiling].columns + rows + 2) * (int32_t)sizeof(float);
+    pass->stage_tokens = df_min(gpu->shared_bytes / token_bytes / 2 * 2, 16);
+    pass->sequence_step =
+        df_min(sequences, df_ceil_div(4 * gpu->multiprocessors, blocks * job->value_heads));
+    return enqueue(gpu, (df_gdn_launch){.kernel = DF_KERNEL_SCAN,
+                                        .variant = tiling,
+                                        .grid = {blocks, job->value_heads, pass->sequence_step},
+                                        .threads = PROMPT_THREADS,
+                                        .shared_bytes = pass->stage_tokens * token_bytes,
+                                        .arguments = {job, pass}});
+}
+
+/* The workspace: two carried states if there are several passes, then for the rows of a pass the
+ * features and a word that says whether the row is live. */
+static int32_t row_bytes(const df_job *job) {
+    return (int32_t)(df_job_channels(job) + 2 * (int64_t)job->value_heads + 1) *
+           (int32_t)sizeof(float);
+}
+
+static int32_t pass_rows(const df_job *job) {
+    const int32_t fitting =
+        df_max(PASS_BYTES / row_bytes(job) / DF_WINDOW_TOKENS, 1) * DF_WINDOW_TOKENS;
+    return df_min(df_min(fitting, MAX_GRID_Y), job->batch.tokens);
+}
+
+static int64_t carry_floats(const df_job *job) {
+    return pass_rows(job) < job->batch.tokens ? df_job_width(job) * job->key_size : 0;
+}
+
+size_t df_gpu_workspace(const df_job *job) {
+    if (!df_gpu_may_have_prompts(job)) {
+        return 0;
+    }
+    return ALIGNMENT + 2 * (size_t)carry_floats(job) * sizeof(float) +
+           (size_t)pass_rows(job) * (size_t)row_bytes(job);
+}
+
+df_status df_gpu_run_prompts(const df_gpu *gpu, df_job *job) {
+    const int32_t rows = pass_rows(job);
+    char *start = gpu->context->workspace;
+    float *carries = (float *)(start + -(uintptr_t)start % ALIGNMENT);
+    float *next = carries + 2 * carry_floats(job);
+    for (int32_t input = 0; input < DF_INPUTS; input++) {
+        job->features[input] = df_f32_tensor(next, df_job_columns(job, input));
+        next += rows * df_job_columns(job, input);
+    }
+    job->o = job->features[DF_V];
+    df_prompt_pass pass = {.shortest = DF_WINDOW_TOKENS + 1,
+                           .longest = DF_MAX_TOKENS,
+                           .states_are_aligned = states_are_aligned(&job->states),
+                           .live = (int32_t *)next};
+    for (int32_t index = 0; pass.end < job->batch.tokens; index++) {
+        pass.begin = pass.origin = pass.end;
+        pass.end = df_min(pass.begin + rows, job->batch.tokens);
+        pass.carry_in = carries + index % 2 * carry_floats(job);
+        pass.carry_out = carries + (index + 1) % 2 * carry_floats(job);
+        DF_TRY(launch_pre(gpu, job, &pass));
+        DF_TRY(launch_scan(gpu, job, &pass));
+        DF_TRY(launch_post(gpu, job, &pass));
+    }
+    return job->has_pre ? df_gpu_store_histories(gpu, job, pass.shortest, pass.longest) : DF_OK;
+}
+
+df_status df_gpu_store_histories(const df_gpu *gpu, const df_job *job, int32_t shortest,
+                                 int32_t longest) {
+    const df_prompt_pass pass = {.shortest = shortest, .longest = longest};
+    return launch_warps(gpu, DF_KERNEL_HISTORIES, false, df_strip_count(job), job->batch.sequences,
+                        job, &pass);
+}
+
+static df_status run_stage_alone(const df_gpu *gpu, const df_job *job,
+                                 df_status (*launch)(const df_gpu *, const df_job *,
+                                                     const df_prompt_pass *)) {
+    df_prompt_pass pass = {0};
+    while (pass.end < job->batch.tokens) {
+        pass.begin = pass.end;
+        pass.end = df_min(pass.begin + MAX_GRID_Y, job->batch.tokens);
+        DF_TRY(launch(gpu, job, &pass));
+    }
+    return DF_OK;
+}
+
+df_status df_gpu_pre(const df_gpu *gpu, const df_job *job) {
+    DF_TRY(run_stage_alone(gpu, job, launch_pre));
+    return df_gpu_store_histories(gpu, job, 1, DF_MAX_TOKENS);
+}
+
+df_status df_gpu_post(const df_gpu *gpu, const df_job *job) {
+    return run_stage_alone(gpu, job, launch_post);
+}
+
+/* ---- The cache ---- */
+
+df_status df_gpu_transfer(const df_gpu *gpu, const df_job *job, const df_transfer *transfer) {
+    return enqueue(gpu, (df_gdn_launch){.kernel = DF_KERNEL_TRANSFER,
+                                        .grid = {job->value_heads, 1, 1},
+                                        .threads = PROMPT_THREADS,
+                                        .arguments = {job, transfer}});
+}
+
+df_status df_gpu_on_slots(const df_gpu *gpu, const df_slots_job *job) {
+    const int32_t blocks = job->operation == DF_SLOTS_COMMIT ? 1 : 4 * gpu->multiprocessors;
+    return enqueue(gpu,
+                   (df_gdn_launch){.kernel = DF_KERNEL_ON_SLOTS,
+                                   .grid = {blocks, 1, 1},
+                                   .threads = DF_SLOTS_THREADS,
+                                   .shared_bytes = DF_SLOTS_THREADS / DF_WARP * sizeof(uint32_t),
+                                   .arguments = {job, &blocks}});
+}

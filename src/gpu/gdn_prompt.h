@@ -1,0 +1,294 @@
+// The layer on long sequences, as four kernels: pre, the scan, post, and the histories. Pre and
+// post take one warp a head, with no barrier and no shared memory, and also serve alone.
+#pragma once
+
+#include "gpu/gdn_stages.h"
+#include "gpu/gdn_state.h"
+
+namespace df {
+
+DF_KERNEL_FN int warp_in_grid_row(Place place) {
+    return place.x * DF_PROMPT_WARPS + warp_of(place);
+}
+
+DF_KERNEL_FN bool belongs(DF_LOCAL const df_prompt_pass &pass, df_sequence sequence) {
+    return sequence.length >= pass.shortest && sequence.length <= pass.longest;
+}
+
+// `unit` is a strip, or past them a group of DF_GATE_HEADS heads' gates.
+template <int N>
+DF_KERNEL_FN void prepare_unit(DF_LOCAL const df_job &job, df_sequence sequence, int unit,
+                               int first, int count, int to_row, int lane) {
+    const bool is_live = sequence.slot >= 0;
+    if (unit >= df_strip_count(&job)) {
+        const int t = lane % DF_RUN_TOKENS;
+        const int head = (unit - df_strip_count(&job)) * DF_GATE_HEADS + lane / DF_RUN_TOKENS;
+        if (t < count && head < job.value_heads) {
+            const Gates gates =
+                is_live ? prepare_gates(job, fetch_gates(job, sequence.begin + first + t, head))
+                        : Gates{0, 0};
+            store_column(df_tensor_at(job.features[DF_A], to_row + t, 0), head, gates.decay);
+            store_column(df_tensor_at(job.features[DF_B], to_row + t, 0), head, gates.beta);
+        }
+        return;
+    }
+    const Run run = {df_strip_at(&job, unit), first, count};
+    float x[DF_RUN_TOKENS][N] = {};
+    if (is_live) {
+        const int oldest = first < DF_HISTORY_ROWS ? df_oldest_row(&job, sequence.slot) : 0;
+        RunBits<N> bits = {};
+        const RawViews views = raw_views(job, sequence, oldest, run.strip, lane);
+        fetch_run(job, views, run, lane, bits);
+        prepare_run(job, views, run, false, lane, bits, x);
+    }
+    const df_tensor to = lane_view(df_tensor_of_strip(job.features, run.strip), to_row, 0, lane);
+    DF_UNROLL
+    for (int t = 0; t < DF_RUN_TOKENS; t++) {
+        if (t < count) {
+            store_row(df_tensor_at(to, t, 0), run.strip.size, lane, x[t]);
+        }
+    }
+}
+
+// Block y has DF_RUN_TOKENS rows, and the warps along x have the units. Heads are at most 32 N
+// wide.
+template <int N>
+DF_KERNEL_FN void gdn_pre(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
+                          Place place) {
+    const int lane = lane_of(place);
+    const int unit = warp_in_grid_row(place);
+    int row = pass.begin + place.y * DF_RUN_TOKENS;
+    const int end = df_min(row + DF_RUN_TOKENS, pass.end);
+    const bool is_alone = !pass.live;
+    wait_for_earlier_kernels();
+    if (!is_alone && unit == 0 && row + lane < end) {
+        pass.live[row + lane - pass.origin] = 0;
+    }
+    DF_NO_UNROLL
+    while (row < end) {
+        const int index = df_sequence_of_row(&job.batch, row);
+        df_sequence sequence = {row, 1, -1, 0, 0, 0, false, 0};
+        if (index < job.batch.sequences) {
+            const df_sequence found = is_alone ? checked_sequence(job.batch, index, lane)
+                                               : df_sequence_at(&job.batch, index);
+            // With bad cu_seqlens, the search may give a sequence that lacks the row.
+            if (row >= found.begin && row < found.begin + found.length) {
+                sequence = found;
+            }
+        }
+        const int count = df_min(end, sequence.begin + sequence.length) - row;
+        if (is_alone || (sequence.slot >= 0 && belongs(pass, sequence))) {
+            prepare_unit<N>(job, sequence, unit, row - sequence.begin, count, row - pass.origin,
+                            lane);
+        }
+        row += count;
+    }
+}
+
+// Block y has a sequence, and the warps along x have the strips.
+DF_KERNEL_FN void gdn_histories(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
+                                Place place) {
+    const int lane = lane_of(place);
+    const int strip = warp_in_grid_row(place);
+    wait_for_earlier_kernels();
+    const df_sequence sequence = checked_sequence(job.batch, place.y, lane);
+    if (strip == 0 && lane == 0) {
+        record_fault(job, sequence);
+    }
+    if (strip < df_strip_count(&job) && sequence.slot >= 0 && belongs(pass, sequence)) {
+        store_histories(job, sequence, df_strip_at(&job, strip), lane);
+    }
+}
+
+// Block y has a row, and the warps along x have the heads, of at most DF_PIECE PIECES columns.
+template <int PIECES>
+DF_KERNEL_FN void gdn_post(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
+                           Place place) {
+    const int lane = lane_of(place);
+    const int head = warp_in_grid_row(place);
+    const int row = pass.begin + place.y;
+    wait_for_earlier_kernels();
+    if (head >= job.value_heads || (pass.live && !pass.live[row - pass.origin])) {
+        return;
+    }
+    OutputPiece pieces[PIECES];
+    PostBits bits[PIECES];
+    uint32_t o_bits[PIECES][kPieceValues] = {};
+    DF_UNROLL
+    for (int p = 0; p < PIECES; p++) {
+        pieces[p] = {row, head, p * DF_PIECE, df_min(job.value_size - p * DF_PIECE, DF_PIECE)};
+        fetch_row(lane_view(job.o, row - pass.origin, head * job.value_size + p * DF_PIECE, lane),
+                  pieces[p].size, lane, o_bits[p]);
+        bits[p] = fetch_post(job, pieces[p], lane);
+    }
+    float o[PIECES][kPieceValues];
+    float squares = 0;
+    DF_UNROLL
+    for (int p = 0; p < PIECES; p++) {
+        DF_UNROLL
+        for (int j = 0; j < kPieceValues; j++) {
+            o[p][j] = widen(o_bits[p][j], job.o.type);
+            squares = f32_fma(o[p][j], o[p][j], squares);
+        }
+    }
+    DF_UNROLL
+    for (int p = 0; p < PIECES; p++) {
+        finish_piece(job, pieces[p], lane, bits[p], squares, o[p]);
+    }
+}
+
+// Outputs replace v in the workspace.
+struct ScanSink {
+    DF_GLOBAL float *o;
+    int o_stride;
+
+    DF_KERNEL_FN void output(int t, float value) const { o[t * o_stride] = value; }
+    DF_KERNEL_FN void delta(int, float) const {}
+};
+
+// Block (x, y) has some rows of head y. Tokens pass through two stages of shared memory, so the
+// next ones load while these run, with one barrier a stage.
+template <int CHUNKS, int ROWS> struct ScanBlock {
+    enum {
+        kColumns = 16 * CHUNKS,
+        kRowsAWarp = kWarpRows * ROWS,
+        kRows = DF_PROMPT_WARPS * kRowsAWarp
+    };
+
+    DF_LOCAL const df_job &job;
+    DF_LOCAL const df_prompt_pass &pass;
+    DF_SHARED float *shared;
+    int lane, warp;
+    int key_head, head, first_row, rows;
+
+    DF_KERNEL_FN DF_GLOBAL float *feature(int input, int row, int column) const {
+        return reinterpret_cast<DF_GLOBAL float *>(job.features[input].data +
+                                                   (row - pass.origin) *
+                                                       int32_t(job.features[input].row_bytes)) +
+               column;
+    }
+
+    // A stage is [q | k | v | gates], each for all its tokens.
+    DF_KERNEL_FN DF_SHARED float *staged(int stage, int floats_a_token_before) const {
+        return shared +
+               (stage * (2 * kColumns + kRows + 2) + floats_a_token_before) * pass.stage_tokens;
+    }
+
+    DF_KERNEL_FN void start_stage(int stage, int row, int count) const {
+        const int thread = warp * DF_WARP + lane;
+        DF_NO_UNROLL
+        for (int t = warp; t < count; t += DF_PROMPT_WARPS) {
+            stage_key_row<CHUNKS>(staged(stage, 0) + t * kColumns,
+                                  feature(DF_Q, row + t, key_head * job.key_size), job.key_size,
+                                  lane);
+            stage_key_row<CHUNKS>(staged(stage, kColumns) + t * kColumns,
+                                  feature(DF_K, row + t, key_head * job.key_size), job.key_size,
+                                  lane);
+        }
+        DF_NO_UNROLL
+        for (int at = 4 * thread; at < count * kRows; at += 4 * DF_PROMPT_WARPS * DF_WARP) {
+            if (at % kRows < rows) {
+                start_copy_16(staged(stage, 2 * kColumns) + at,
+                              feature(DF_V, row + at / kRows,
+                                      head * job.value_size + first_row + at % kRows));
+            }
+        }
+        if (thread < 2 * count) {
+            start_copy_4(staged(stage, 2 * kColumns + kRows) + thread,
+                         thread % 2 == 0 ? feature(DF_A, row + thread / 2, head)
+                                         : feature(DF_B, row + thread / 2, head));
+        }
+    }
+
+    DF_KERNEL_FN StoredRows carried(DF_GLOBAL float *carry, int row) const {
+        return {carry + (head * job.value_size + row) * job.key_size, job.key_size, 1, true};
+    }
+
+    // Tokens `first` to `end - 1` of a live sequence.
+    DF_KERNEL_FN void scan(df_sequence sequence, int first, int end) const {
+        const int row = first_row + warp * kRowsAWarp;
+        const bool has_rows = warp * kRowsAWarp < rows;
+        start_stage(0, sequence.begin + first, df_min(end - first, pass.stage_tokens));
+        State<CHUNKS, ROWS> state;
+        state.clear();
+        if (has_rows && (first > 0 || !sequence.fresh)) {
+            state.load(first > 0
+                           ? carried(pass.carry_in, row)
+                           : rows_in_slot(job, pass.states_are_aligned, sequence.slot, head, row),
+                       job.key_size, lane);
+        }
+        df_stop_walk walk = df_walk_stops(&job.batch, sequence, first);
+        DF_NO_UNROLL
+        for (int stage = 0; first < end; stage ^= 1) {
+            const int next = df_min(first + pass.stage_tokens, end);
+            wait_for_copies();
+            block_barrier();
+            start_stage(stage ^ 1, sequence.begin + next, df_min(end - next, pass.stage_tokens));
+            if (has_rows) {
+                const StagedTokens tokens = {staged(stage, 0), staged(stage, kColumns),
+                                             staged(stage, 2 * kColumns) + warp * kRowsAWarp,
+                                             staged(stage, 2 * kColumns + kRows), kRows};
+                const ScanSink sink = {
+                    feature(DF_V, sequence.begin + first,
+                            head * job.value_size + row + state.spoken_row(lane)),
+                    job.value_heads * job.value_size};
+                state.advance_through_stops(job, sequence, walk, head, row, pass.states_are_aligned,
+                                            tokens, first, next, lane, sink);
+            }
+            first = next;
+        }
+        if (has_rows && end < sequence.length) {
+            state.store(carried(pass.carry_out, row), job.key_size, lane);
+        }
+        block_barrier(); // before the next sequence reuses the stages
+    }
+
+    DF_KERNEL_FN void run(int sequence_offset) const {
+        const bool speaks_for_all = head == 0 && first_row == 0;
+        DF_NO_UNROLL
+        for (int index = df_sequence_of_row(&job.batch, pass.begin) + sequence_offset;
+             index < job.batch.sequences && df_sequence_begin(&job.batch, index) < pass.end;
+             index += pass.sequence_step) {
+            if (!belongs(pass, df_sequence_at(&job.batch, index))) {
+                continue;
+            }
+            const df_sequence sequence = checked_sequence(job.batch, index, lane);
+            const int begin = df_max(sequence.begin, pass.begin);
+            const int end = df_min(sequence.begin + sequence.length, pass.end);
+            if (sequence.slot >= 0 && begin < end) {
+                DF_NO_UNROLL
+                for (int row = begin + warp * DF_WARP + lane; speaks_for_all && row < end;
+                     row += DF_PROMPT_WARPS * DF_WARP) {
+                    pass.live[row - pass.origin] = 1;
+                }
+                scan(sequence, begin - sequence.begin, end - sequence.begin);
+            } else if (!job.batch.cu_seqlens) { // or else the window kernel has done this
+                if (speaks_for_all && warp == 0 && lane == 0) {
+                    record_fault(job, sequence);
+                }
+                zero_output(job, begin + warp, end, DF_PROMPT_WARPS, head, first_row,
+                            first_row + rows, lane);
+            }
+        }
+    }
+};
+
+template <int CHUNKS, int ROWS>
+DF_KERNEL_FN void gdn_scan(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
+                           Place place, DF_SHARED float *shared) {
+    typedef ScanBlock<CHUNKS, ROWS> Block;
+    const int first_row = place.x * Block::kRows;
+    const Block block = {job,
+                         pass,
+                         shared,
+                         lane_of(place),
+                         warp_of(place),
+                         df_key_head(&job, place.y),
+                         place.y,
+                         first_row,
+                         df_min(job.value_size - first_row, Block::kRows)};
+    wait_for_earlier_kernels();
+    block.run(place.z);
+}
+
+} // namespace df
