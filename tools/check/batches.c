@@ -124,7 +124,7 @@ void check_batches(Check *check) {
     if (check->quick) {
         return;
     }
-    check_mixed_batch(check, tiny_shape, 9001, false);
+    check_mixed_batch(check, tiny_shape, very_long(check) / 2, false);
     check_random_batches(check, small_shape, check->lean ? 5 : 48);
     if (!check->lean) {
         check_mixed_batch(check, headline_shape, DEFAULT_WINDOW, true);

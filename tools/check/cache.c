@@ -184,17 +184,17 @@ static void check_steady(Check *check, df_gdn_shape shape, int32_t slots, int32_
 }
 
 static void check_long_prefill(Check *check) {
-    enum { TOKENS = 9001 };
+    int32_t tokens = very_long(check) / 2;
     begin_case(check, "a long prefill with checkpoints, after rounds");
     df_cache cache = {.shape = tiny_shape, .layers = 1, .slots = 4, .write_back_after = MAX_POLICY};
-    Rig rig = rig_create(check, cache, DF_F16, TOKENS);
+    Rig rig = rig_create(check, cache, DF_F16, tokens);
     run_steady_rounds(&rig, 3, 2);
     rig_prefill(&rig, 0, 0,
-                (df_batch){.tokens = TOKENS,
+                (df_batch){.tokens = tokens,
                            .sequences = 2,
-                           .cu_seqlens = (int32_t[]){0, 2, TOKENS},
+                           .cu_seqlens = (int32_t[]){0, 2, tokens},
                            .checkpoints = 2,
-                           .checkpoint_rows = (int32_t[]){2, TOKENS - 300},
+                           .checkpoint_rows = (int32_t[]){2, tokens - 300},
                            .checkpoint_slots = (int32_t[]){3, 2}});
     run_steady_rounds(&rig, 3, 2);
     rig_export_all(&rig);
@@ -235,7 +235,7 @@ static void check_memory_bound(Check *check) {
 void check_cache(Check *check) {
     check_memory_bound(check);
     check_move_to_cpu(check);
-    check_steady(check, small_shape, 25, 4, 3);
+    check_steady(check, small_shape, 45, 4, 3);
     if (check->quick) {
         check_scripts(check, tiny_shape, DF_MAX_WINDOW, 2);
         check_scripts(check, shape_of(1, 2, 128, 128), 0, 1);

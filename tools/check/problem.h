@@ -25,6 +25,10 @@ typedef struct Outcome {
 /* The tuned head size with few heads, and the smallest useful shape. */
 extern const df_gdn_shape small_shape, tiny_shape;
 
+/* Tokens of tiny_shape that take several passes over the device's workspace. On a GPU they also
+ * outnumber a grid's rows. */
+static inline int32_t very_long(const Check *check) { return check->device->is_gpu ? 70001 : 9001; }
+
 /* One sequence in slot 0, committed in full, with everything in `dtype`. */
 Problem random_problem(Random *random, df_gdn_shape shape, df_dtype dtype, int32_t tokens,
                        int32_t slots);

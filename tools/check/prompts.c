@@ -73,9 +73,8 @@ void check_prompts(Check *check) {
     for (int32_t i = 0; i < COUNT(commits); i++) {
         check_partial_commit(check, check->lean ? tiny_shape : small_shape, 300, commits[i]);
     }
-    /* Long enough to need several passes over any back end's workspace. */
-    check_prompt(check, tiny_shape, DF_BF16, 20011);
-    check_partial_commit(check, tiny_shape, 20011, 12345);
+    check_prompt(check, tiny_shape, DF_BF16, very_long(check));
+    check_partial_commit(check, tiny_shape, very_long(check), very_long(check) / 2);
     if (!check->lean) {
         check_prompt(check, headline_shape, DF_F32, 37);
         check_prompt(check, headline_shape, DF_BF16, 2048);

@@ -39,7 +39,36 @@ static void check_sizes(Check *check) {
     }
 }
 
+/* Sizes at which a GPU shares out its work in another way. */
+static void check_geometries(Check *check) {
+    static const struct {
+        df_gdn_shape shape;
+        df_dtype dtype;
+        int32_t sequences, tokens;
+    } sizes[] = {
+        {{16, 48, 128, 128, 0}, DF_BF16, 1, 3}, /* a head split over blocks */
+        {{1, 3, 128, 128, 0}, DF_F32, 1, 2},
+        {{2, 6, 128, 128, 0}, DF_F32, 45, 1},   /* several heads a block */
+        {{1, 5, 128, 128, 0}, DF_BF16, 54, 2},  /* and not the same number in each */
+        {{1, 16, 128, 128, 0}, DF_F16, 1, 2},   /* a group larger than a cluster */
+        {{1, 288, 16, 256, 0}, DF_BF16, 1, 8},  /* and too large for shared memory */
+        {{9, 36, 128, 128, 0}, DF_BF16, 1, 17}, /* a prompt with twice the rows a thread */
+    };
+    for (int32_t i = 0; i < COUNT(sizes); i++) {
+        begin_case(check, "%s %s, %d sequences of %d", shape_text(&sizes[i].shape).text,
+                   dtype_name(sizes[i].dtype), sizes[i].sequences, sizes[i].tokens);
+        Problem problem = random_problem(&check->random, sizes[i].shape, sizes[i].dtype,
+                                         sizes[i].sequences * sizes[i].tokens, sizes[i].sequences);
+        problem.batch.sequences = sizes[i].sequences;
+        expect_plain_bits(check, &problem, &packed_layout);
+        end_case(check);
+    }
+}
+
 void check_shapes(Check *check) {
+    if (check->device->is_gpu || !check->lean) {
+        check_geometries(check);
+    }
     check_sizes(check);
     if (check->quick) {
         return;

@@ -2,11 +2,7 @@
 
 #include <math.h>
 
-static void check_chain(Check *check, df_gdn_shape shape, df_dtype dtype, int32_t route,
-                        const Layout *layout) {
-    begin_case(check, "%s %s, %s, %s", shape_text(&shape).text, dtype_name(dtype),
-               route_name(route), layout->name);
-    Problem problem = route_problem(&check->random, shape, dtype, route);
+static void expect_chain(Check *check, Problem problem, const Layout *layout) {
     Outcome want = expected_outcome(check, &problem);
     Stages stages = place_stages(check->device, &problem, layout);
     const df_context *bare = &check->device->context;
@@ -21,6 +17,21 @@ static void check_chain(Check *check, df_gdn_shape shape, df_dtype dtype, int32_
     }
     tensor_read(&stages.o, &strayed);
     expect(check, !strayed, "a gap between rows of the features or of o was written");
+}
+
+static void check_chain(Check *check, df_gdn_shape shape, df_dtype dtype, int32_t route,
+                        const Layout *layout) {
+    begin_case(check, "%s %s, %s, %s", shape_text(&shape).text, dtype_name(dtype),
+               route_name(route), layout->name);
+    expect_chain(check, route_problem(&check->random, shape, dtype, route), layout);
+    end_case(check);
+}
+
+static void check_long_chain(Check *check) {
+    begin_case(check, "a mixed batch with very long prompts");
+    Problem problem = mixed_problem(&check->random, tiny_shape, DF_F32, very_long(check) / 2);
+    problem.prepared = false;
+    expect_chain(check, problem, &packed_layout);
     end_case(check);
 }
 
@@ -167,7 +178,7 @@ void check_stages(Check *check) {
     check_narrow_features(check, DF_BF16, 4);
     if (!check->quick) {
         check_delta_options(check, small_shape, 1);
-        check_delta_options(check, tiny_shape, 9001);
+        check_long_chain(check);
         check_narrow_features(check, DF_F16, 33);
     }
 }
