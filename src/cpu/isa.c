@@ -10,6 +10,10 @@ bool df_cpu_runs(df_backend backend) {
     if (backend == DF_CPU_AVX512) {
         return avx2 && __builtin_cpu_supports("avx512f");
     }
+#else
+    if (backend == DF_CPU_NEON) {
+        return true;
+    }
 #endif
     return backend == DF_CPU || backend == DF_CPU_SCALAR;
 }

@@ -18,8 +18,8 @@
      : (backend) == DF_CPU_AVX2 ? &name##_avx2                                                     \
                                 : &name##_scalar)
 #else
-#define DF_DECLARE_FOR_EACH_ISA(type, name) extern const type name##_scalar
-#define DF_FOR_ISA(backend, name) ((void)(backend), &name##_scalar)
+#define DF_DECLARE_FOR_EACH_ISA(type, name) extern const type name##_scalar, name##_neon
+#define DF_FOR_ISA(backend, name) ((backend) == DF_CPU_NEON ? &name##_neon : &name##_scalar)
 #endif
 
 bool df_cpu_runs(df_backend backend);

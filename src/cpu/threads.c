@@ -3,11 +3,8 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "cpu/float_mode.h"
+#include "cpu/pool.h"
 #include "tensor.h"
 
 typedef struct item_range {
@@ -26,11 +23,7 @@ int32_t df_thread_count(const df_context *context) {
     if (context->threads > 0) {
         return context->threads;
     }
-#ifdef _OPENMP
-    return df_min(omp_get_max_threads(), DF_MAX_THREADS);
-#else
-    return 1;
-#endif
+    return df_min(df_pool_default_threads(), DF_MAX_THREADS);
 }
 
 static void work(void *argument, int32_t worker) {
@@ -65,10 +58,6 @@ void df_for_each_item(const df_context *context, int64_t items, df_item_task *ta
     } else if (context->parallel_for) {
         context->parallel_for(context->pool, shared.workers, work, &shared);
     } else {
-        /* Always the whole team: libgomp ends the threads that a smaller one leaves out. */
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-        for (int32_t worker = 0; worker < shared.workers; worker++) {
-            work(&shared, worker);
-        }
+        df_pool_run(threads, shared.workers, work, &shared);
     }
 }
