@@ -1,6 +1,8 @@
 """The Gated DeltaNet layer on CUDA beside FLA: headline shape, bf16, CUDA graphs, µs a layer."""
 
 import multiprocessing
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -135,24 +137,37 @@ def compile_peer(names: Sequence[str], share: int, shares: int) -> None:
     fla_peer.compile_share(lambda: [layer.peer()() for layer in layers], share, shares)
 
 
+def prepare_peer_quickly(names: Sequence[str], jobs: int) -> None:
+    # Forked before this process touches the GPU, which importing FLA does.
+    with multiprocessing.get_context("fork").Pool(jobs) as pool:
+        compiled = pool.starmap_async(compile_peer, [(names, job, jobs) for job in range(jobs)], 1)
+        import fla_peer
+
+        fla_peer.shorten_autotuning()
+        compiled.get()
+
+
 def main() -> None:
+    started = time.monotonic()
     parser = parser_for(__doc__, [*GROUPS, *CASES])
     parser.set_defaults(rows=["layer", "journal"])
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--write-back-after", type=int, default=0, help="0: the library's choice")
     parser.add_argument(
-        "--compile-jobs", type=int, default=0, help="processes that compile FLA's kernels first"
+        "--compile-jobs", type=int, default=0, help="compile FLA in parallel, tune it briefly"
     )
     options = parser.parse_args()
     names = [name for row in options.rows for name in GROUPS.get(row, [row])]
-    if (jobs := options.compile_jobs) and not options.no_peer:
-        # Forked before this process touches the GPU, which importing FLA does.
-        with multiprocessing.get_context("fork").Pool(jobs) as pool:
-            pool.starmap(compile_peer, [(names, share, jobs) for share in range(jobs)], 1)
+    if options.compile_jobs and not options.no_peer:
+        prepare_peer_quickly(names, options.compile_jobs)
+    rows = []
     with torch.inference_mode():
-        settings = (not options.no_peer, options.write_back_after, options.rounds)
-        rows = [measure(name, *settings) for name in names]
+        for name in names:
+            rows.append(
+                measure(name, not options.no_peer, options.write_back_after, options.rounds)
+            )
+            print(f"{time.monotonic() - started:.0f} s: {rows[-1]}", file=sys.stderr)
     report("GDN layer, bf16, µs", "cuda", rows, options.json)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from fla.modules.causal_conv1d.ops import causal_conv1d, causal_conv1d_update
@@ -11,6 +12,7 @@ from fla.ops.gated_delta_rule.fused_recurrent import fused_recurrent_gated_delta
 from torch import Tensor
 from torch.nn import functional
 from triton.runtime import Autotuner
+from triton.testing import do_bench
 
 import deltafold as df
 
@@ -83,9 +85,19 @@ class Layer:
         return y
 
 
+def _autotuners() -> list[Autotuner]:
+    return [found for found in gc.get_objects() if issubclass(type(found), Autotuner)]
+
+
+def shorten_autotuning() -> None:
+    """Times each configuration for 10 ms, some hundred launches, instead of Triton's 100 ms."""
+    for tuner in _autotuners():
+        tuner.do_bench = partial(do_bench, warmup=2, rep=10)
+
+
 def compile_share(work: Callable[[], object], share: int, shares: int) -> None:
     """Compiles one share of the configurations that `work` would autotune, into Triton's cache."""
-    tuners = {t: t.configs for t in gc.get_objects() if issubclass(type(t), Autotuner)}
+    tuners = {tuner: tuner.configs for tuner in _autotuners()}
     for index in range(share, MOST_CONFIGURATIONS, shares):
         for tuner, configs in tuners.items():
             tuner.configs = [configs[index % len(configs)]]

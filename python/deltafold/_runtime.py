@@ -54,7 +54,7 @@ class CpuRuntime(Runtime):
 
     def run(self, function: Callable[..., Result], *arguments: object) -> Result:
         grad, threads = torch.is_grad_enabled(), torch.get_num_threads()
-        frame = (self, self.device, grad, _native.DF_CPU, self.switches, threads, 0, 0)
+        frame = (self, self.device, 0, grad, _native.DF_CPU, self.switches, threads, 0, 0)
         return function(frame, *arguments)
 
     def check_faults(self) -> None:
@@ -87,8 +87,8 @@ class CudaRuntime(Runtime):
         if self._fault.value and not torch.cuda.is_current_stream_capturing():
             self.check_faults()
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        grad, fault = torch.is_grad_enabled(), self._fault_address
-        frame = (self, self.device, grad, _native.DF_CUDA, self.switches, 0, stream, fault)
+        index, grad, fault = self._index, torch.is_grad_enabled(), self._fault_address
+        frame = (self, self.device, index, grad, _native.DF_CUDA, self.switches, 0, stream, fault)
         return function(frame, *arguments)
 
     def check_faults(self) -> None:

@@ -2,35 +2,34 @@
 
 #include <stdarg.h>
 
+#include "dlpack_abi.h"
+
 static PyTypeObject *tensor_type;
-static PyObject *dtypes[OTHER_ELEMENT];
+static const dl_exchange_table *exchange;
 static struct {
-    PyObject *contiguous, *data_ptr, *device, *dtype, *flags, *indices, *new_empty, *requires_grad,
-        *shape, *stride, *workspace;
+    PyObject *contiguous, *device, *flags, *indices, *new_empty, *requires_grad, *shape, *workspace;
 } names;
 
 int call_import_torch(void) {
-    static const char *const dtype_names[] = {"float32", "bfloat16", "float16", "int32", "bool"};
     PyObject *torch = PyImport_ImportModule("torch");
-    if (!torch) {
+    PyObject *type = torch ? PyObject_GetAttrString(torch, "Tensor") : NULL;
+    PyObject *capsule = type ? PyObject_GetAttrString(type, "__dlpack_c_exchange_api__") : NULL;
+    tensor_type = (PyTypeObject *)type;
+    exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    Py_XDECREF(capsule);
+    Py_XDECREF(torch);
+    if (!exchange || exchange->major_version != DL_MAJOR_VERSION || !exchange->describe) {
+        PyErr_SetString(PyExc_ImportError, "deltafold needs PyTorch 2.11 or later, with DLPack 1");
         return -1;
     }
-    tensor_type = (PyTypeObject *)PyObject_GetAttrString(torch, "Tensor");
-    for (int i = 0; i < OTHER_ELEMENT && !PyErr_Occurred(); i++) {
-        dtypes[i] = PyObject_GetAttrString(torch, dtype_names[i]);
-    }
-    Py_DECREF(torch);
 
     names.contiguous = PyUnicode_InternFromString("contiguous");
-    names.data_ptr = PyUnicode_InternFromString("data_ptr");
     names.device = PyUnicode_InternFromString("device");
-    names.dtype = PyUnicode_InternFromString("dtype");
     names.flags = PyUnicode_InternFromString("flags");
     names.indices = PyUnicode_InternFromString("indices");
     names.new_empty = PyUnicode_InternFromString("new_empty");
     names.requires_grad = PyUnicode_InternFromString("requires_grad");
     names.shape = PyUnicode_InternFromString("shape");
-    names.stride = PyUnicode_InternFromString("stride");
     names.workspace = PyUnicode_InternFromString("workspace");
     return PyErr_Occurred() ? -1 : 0;
 }
@@ -42,9 +41,9 @@ call call_begin(PyObject *frame) {
     int backend = 0;
     unsigned long long stream = 0;
     unsigned long long fault = 0;
-    self.failed =
-        !PyArg_ParseTuple(frame, "OOpiIiKK", &self.runtime, &self.device, &self.grad_enabled,
-                          &backend, &self.context.switches, &self.context.threads, &stream, &fault);
+    self.failed = !PyArg_ParseTuple(frame, "OOipiIiKK", &self.runtime, &self.device,
+                                    &self.device_index, &self.grad_enabled, &backend,
+                                    &self.context.switches, &self.context.threads, &stream, &fault);
     self.context.backend = (df_backend)backend;
     self.context.stream = (void *)(uintptr_t)stream;   // NOLINT(performance-no-int-to-ptr)
     self.context.fault = (uint32_t *)(uintptr_t)fault; // NOLINT(performance-no-int-to-ptr)
@@ -110,35 +109,32 @@ static PyObject *method(call *self, PyObject *object, PyObject *name, PyObject *
                         : checked(self, PyObject_CallMethodObjArgs(object, name, argument, NULL));
 }
 
-/* ---- Attributes of a tensor ------------------------------------------------------------------ */
+/* ---- Describing a tensor --------------------------------------------------------------------- */
 
-static void *address_of(call *self, PyObject *object) {
-    PyObject *number = method(self, object, names.data_ptr, NULL);
-    if (!number) {
-        return NULL;
-    }
-    void *address = PyLong_AsVoidPtr(number);
-    Py_DECREF(number);
-    self->failed |= !address && PyErr_Occurred();
-    return address;
+static dl_tensor describe(call *self, PyObject *object) {
+    dl_tensor description = {0};
+    self->failed = self->failed || exchange->describe(object, &description) != 0;
+    return description;
 }
 
-static element element_of(call *self, PyObject *object) {
-    PyObject *dtype = attribute(self, object, names.dtype);
-    int index = 0;
-    while (index < OTHER_ELEMENT && dtypes[index] != dtype) {
-        index++;
-    }
-    Py_XDECREF(dtype);
-    return (element)index;
+static void *address_of(dl_tensor description) {
+    return description.data ? description.data + description.byte_offset : NULL;
 }
 
-static void unpack_integers(call *self, PyObject *tuple, int count, int64_t *values) {
-    for (int i = 0; i < count && !self->failed; i++) {
-        PyObject *item = checked(self, PyTuple_GetItem(tuple, i));
-        values[i] = item ? PyLong_AsLongLong(item) : 0;
-        self->failed |= values[i] < 0 && PyErr_Occurred();
+static element element_of(dl_tensor description) {
+    static const struct {
+        uint8_t code, bits;
+    } types[] = {[F32] = {DL_FLOAT, 32},
+                 [BF16] = {DL_BFLOAT, 16},
+                 [F16] = {DL_FLOAT, 16},
+                 [INT32] = {DL_INT, 32},
+                 [BOOL] = {DL_BOOL, 8}};
+    for (int i = 0; i < OTHER_ELEMENT; i++) {
+        if (types[i].code == description.type_code && types[i].bits == description.type_bits) {
+            return (element)i;
+        }
     }
+    return OTHER_ELEMENT;
 }
 
 void refuse_gradients(call *self, const char *name, PyObject *object) {
@@ -155,16 +151,20 @@ void refuse_gradients(call *self, const char *name, PyObject *object) {
     Py_XDECREF(required);
 }
 
-static void check_device(call *self, const char *name, PyObject *object) {
+/* Also says why a tensor could not be described, such as one on the meta device. */
+static void refuse_device(call *self, const char *name, PyObject *object) {
+    PyErr_Clear();
+    self->failed = false;
     PyObject *device = attribute(self, object, names.device);
-    if (device && PyObject_RichCompareBool(device, self->device, Py_EQ) != 1) {
-        call_fail(self, PyExc_ValueError, "%s is on %S, but the call runs on %S", name, device,
-                  self->device);
+    if (device && PyObject_RichCompareBool(device, self->device, Py_EQ) == 1) {
+        call_fail(self, PyExc_TypeError, "%s must be a dense tensor with memory of its own", name);
     }
+    call_fail(self, PyExc_ValueError, "%s is on %S, but the call runs on %S", name, device,
+              self->device);
     Py_XDECREF(device);
 }
 
-static void refuse_shape(call *self, const char *name, PyObject *shape, extent expected) {
+static void refuse_shape(call *self, const char *name, PyObject *object, extent expected) {
     char text[MAX_RANK * 24] = "";
     size_t length = 0;
     for (int i = 0; i < expected.rank; i++) {
@@ -172,44 +172,29 @@ static void refuse_shape(call *self, const char *name, PyObject *shape, extent e
         length += (size_t)PyOS_snprintf(text + length, sizeof text - length, format, i ? ", " : "",
                                         (long long)expected.size[i]);
     }
-    call_fail(self, PyExc_ValueError, "%s must have shape [%s], not %S", name, text, shape);
-}
-
-static void read_sizes(call *self, const char *name, PyObject *object, extent expected,
-                       int64_t *sizes) {
     PyObject *shape = attribute(self, object, names.shape);
-    if (!shape) {
-        return;
-    }
-    bool matches = PyTuple_Size(shape) == expected.rank;
-    if (matches) {
-        unpack_integers(self, shape, expected.rank, sizes);
-    }
-    for (int i = 0; i < expected.rank; i++) {
-        matches &= expected.size[i] == ANY_SIZE || expected.size[i] == sizes[i];
-    }
-    if (!matches) {
-        refuse_shape(self, name, shape, expected);
-    }
-    Py_DECREF(shape);
+    call_fail(self, PyExc_ValueError, "%s must have shape [%s], not %S", name, text, shape);
+    Py_XDECREF(shape);
 }
 
-/* Returns whether the tensor is expanded: the library would take its stride of 0 for "packed". */
-static bool read_strides(call *self, PyObject *object, int rank, tensor *view) {
-    PyObject *strides = method(self, object, names.stride, NULL);
-    unpack_integers(self, strides, rank, view->stride);
-    Py_XDECREF(strides);
-    bool expanded = false;
-    bool empty = false;
-    for (int i = 0; i < rank; i++) {
-        empty |= view->size[i] == 0;
-        if (view->size[i] <= 1) {
-            view->stride[i] = 0;
-        } else {
-            expanded |= view->stride[i] == 0;
-        }
+static bool has_extent(dl_tensor description, extent expected) {
+    bool matches = description.rank == expected.rank;
+    for (int i = 0; matches && i < expected.rank; i++) {
+        matches = expected.size[i] == ANY_SIZE || expected.size[i] == description.sizes[i];
     }
-    return expanded && !empty;
+    return matches;
+}
+
+/* The library would take the stride of 0 of an expanded tensor for "packed". */
+static bool is_expanded(dl_tensor description) {
+    bool expanded = false;
+    for (int i = 0; i < description.rank; i++) {
+        if (description.sizes[i] == 0) {
+            return false;
+        }
+        expanded |= description.sizes[i] > 1 && description.strides[i] == 0;
+    }
+    return expanded;
 }
 
 bool is_tensor(PyObject *object) { return PyObject_TypeCheck(object, tensor_type); }
@@ -217,24 +202,32 @@ bool is_tensor(PyObject *object) { return PyObject_TypeCheck(object, tensor_type
 static tensor read_tensor(call *self, const char *name, PyObject *object, tensor_use use,
                           extent expected) {
     tensor view = {0};
-    if (self->failed) {
-        return view;
-    }
-    if (!is_tensor(object)) {
+    if (!self->failed && !is_tensor(object)) {
         call_fail(self, PyExc_TypeError, "%s must be a torch.Tensor, not %S", name,
                   Py_TYPE(object));
     }
-    check_device(self, name, object);
-    read_sizes(self, name, object, expected, view.size);
-    view.element = element_of(self, object);
-    if (read_strides(self, object, expected.rank, &view)) {
+    if (self->failed) {
+        return view;
+    }
+    dl_tensor found = describe(self, object);
+    bool on_gpu = self->context.backend == DF_CUDA;
+    if (self->failed || found.device_type != (on_gpu ? DL_CUDA : DL_CPU) ||
+        (on_gpu && found.device_index != self->device_index)) {
+        refuse_device(self, name, object);
+    } else if (!has_extent(found, expected)) {
+        refuse_shape(self, name, object, expected);
+    } else if (is_expanded(found)) {
         if (use == WRITE) {
             call_fail(self, PyExc_ValueError, "%s is written to, so it may not be expanded", name);
         }
-        object = hold(self, method(self, object, names.contiguous, NULL));
-        read_strides(self, object, expected.rank, &view);
+        found = describe(self, hold(self, method(self, object, names.contiguous, NULL)));
     }
-    view.data = address_of(self, object);
+    for (int i = 0; i < found.rank && !self->failed; i++) {
+        view.size[i] = found.sizes[i];
+        view.stride[i] = found.sizes[i] > 1 ? found.strides[i] : 0;
+    }
+    view.data = address_of(found);
+    view.element = element_of(found);
     return view;
 }
 
@@ -285,14 +278,16 @@ df_matrix read_output(call *self, const char *name, PyObject **out, PyObject *li
     if (!self->failed) {
         *out = hold(self, PyObject_CallMethodObjArgs(like, names.new_empty, height, width, NULL));
     }
-    return (df_matrix){.data = address_of(self, *out), .dtype = (df_dtype)element_of(self, *out)};
+    dl_tensor made = describe(self, *out);
+    return (df_matrix){.data = address_of(made), .dtype = (df_dtype)element_of(made)};
 }
 
 df_vector read_weight(call *self, PyObject *object) {
     if (object == Py_None) {
         return (df_vector){0};
     }
-    return (df_vector){address_of(self, object), (df_dtype)element_of(self, object)};
+    dl_tensor weight = describe(self, object);
+    return (df_vector){address_of(weight), (df_dtype)element_of(weight)};
 }
 
 void call_reserve_workspace(call *self, size_t bytes) {
@@ -302,7 +297,7 @@ void call_reserve_workspace(call *self, size_t bytes) {
     PyObject *size = checked(self, PyLong_FromSize_t(bytes));
     PyObject *workspace = hold(self, method(self, self->runtime, names.workspace, size));
     Py_XDECREF(size);
-    self->context.workspace = address_of(self, workspace);
+    self->context.workspace = address_of(describe(self, workspace));
     self->context.workspace_bytes = bytes;
 }
 

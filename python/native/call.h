@@ -1,6 +1,6 @@
 /* One call from Python: checks torch tensors and describes them to the library.
  *
- * Tensors are read through their Python attributes, so nothing here depends on PyTorch's ABI.
+ * Tensors are read through DLPack's C interface, so nothing here depends on PyTorch's ABI.
  * The first failure sets the Python exception and makes every later step do nothing. A binding
  * therefore reads all its arguments in a row and tests once, in RUN. */
 #ifndef DF_PYTHON_CALL_H
@@ -33,6 +33,7 @@ typedef struct call {
     df_context context;
     PyObject *runtime; /* a deltafold._runtime.Runtime */
     PyObject *device;
+    int device_index;
     int grad_enabled;
     bool failed;
     int held_count;

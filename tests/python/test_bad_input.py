@@ -37,6 +37,7 @@ def test_a_bad_tensor_is_named(call, name):
         (lambda x: x.double(), TypeError, "must be float32"),
         (lambda x: x.int(), TypeError, "must be float32"),
         (lambda x: x.to("meta"), ValueError, "is on meta"),
+        (lambda x: x.to_sparse(), TypeError, "must be a dense tensor"),
         (lambda x: x.cpu().numpy(), TypeError, "must be a torch.Tensor"),
         (lambda x: x.clone().requires_grad_(), RuntimeError, "needs gradients"),
     ]:
@@ -88,6 +89,12 @@ def test_a_bad_argument_is_named(call, changes, error, message):
 def test_a_bad_index_is_reported(call, changes, message):
     with refused_index(message):
         call(**changes)
+
+
+def test_a_cpu_tensor_is_refused_on_a_gpu(cuda):
+    weights = gdn_weights(SMALL, cuda)
+    with pytest.raises(ValueError, match="qkv is on cpu, but the call runs on cuda:0"):
+        df.gdn(weights, *gdn_inputs(SMALL, 1), *gdn_pools(weights))
 
 
 def test_a_gpu_fault_is_raised_once_by_a_later_call(cuda):
