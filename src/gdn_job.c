@@ -93,6 +93,8 @@ df_status df_job_set_batch(df_job *job, const df_batch *batch) {
     out->fresh = batch->fresh;
     out->padding_slot = batch->has_padding_slot ? batch->padding_slot : -1;
     out->slot_count = INT32_MAX;
+    out->has_no_indices = !batch->cu_seqlens && !batch->slots && !batch->fresh &&
+                          !batch->commit_counts && !batch->checkpoints && !batch->has_padding_slot;
     DF_TRY(set_commit(out, batch));
     return set_checkpoints(out, batch);
 }

@@ -30,6 +30,7 @@ typedef struct df_job_batch {
     int32_t slot_count, padding_slot;
     int32_t commit_count; /* or DF_COMMIT_WHOLE; used without commit_counts */
     bool slots_may_repeat;
+    bool has_no_indices; /* so validation has seen everything, and nothing is padding */
 } df_job_batch;
 
 /* Element (v, k) of a head is at v * value_stride + k * key_stride. One of the two is 1. */

@@ -79,9 +79,7 @@ DF_KERNEL_FN void fetch_row_as(int type, df_tensor row, int size, int lane,
                                DF_LOCAL uint32_t (&bits)[N]) {
     DF_UNROLL
     for (int j = 0; j < N; j++) {
-        if (lane + 32 * j < size) {
-            bits[j] = fetch_bits(row.data, type);
-        }
+        load_bits_if(lane + 32 * j < size, row.data, df_type_bytes(type), bits[j]);
         row.data += 32 * row.column_bytes;
     }
 }
@@ -102,9 +100,8 @@ DF_KERNEL_FN void store_row_as(int type, DF_GLOBAL char *at, int size, int lane,
                                DF_LOCAL const float (&x)[N]) {
     DF_UNROLL
     for (int j = 0; j < N; j++) {
-        if (lane + 32 * j < size) {
-            store_bits(at + 32 * j * df_type_bytes(type), type, narrow(x[j], type));
-        }
+        store_bits_if(lane + 32 * j < size, at + 32 * j * df_type_bytes(type), df_type_bytes(type),
+                      narrow(x[j], type));
     }
 }
 

@@ -43,10 +43,17 @@ template <int FORM> DF_KERNEL_FN df_job job_in_form(df_job job) {
     return job;
 }
 
-// A tuned window has no checkpoints and, unless it verifies, no cache. Its blocks have either part
-// of one head, in the thin tiling, or whole heads.
-template <int FORM, int ROWS>
+// Blocks have part of one head in the thin tiling, and whole heads otherwise. A tuned window has no
+// checkpoints and, unless it verifies, no cache.
+template <int CHUNKS, int ROWS, int FORM>
 DF_KERNEL_FN void fix_window(DF_LOCAL df_job &job, DF_LOCAL df_window_geometry &geometry) {
+    if (ROWS == 1 && CHUNKS == 8) {
+        geometry.members = 1;
+        geometry.split_bits = geometry.split_bits == 2 ? 2 : 1;
+    } else {
+        geometry.split_bits = 0;
+    }
+    geometry.block_rows = job.value_size >> geometry.split_bits;
     if (FORM == DF_FORM_ANY) {
         return;
     }
@@ -59,13 +66,6 @@ DF_KERNEL_FN void fix_window(DF_LOCAL df_job &job, DF_LOCAL df_window_geometry &
         job.histories.ring_rows = DF_HISTORY_ROWS;
         fix_type(job.histories.rows, (FORM & DF_FORM_F32) != 0);
     }
-    if (ROWS == 1) {
-        geometry.members = 1;
-        geometry.split_bits = geometry.split_bits == 2 ? 2 : 1;
-    } else {
-        geometry.split_bits = 0;
-    }
-    geometry.block_rows = DF_TUNED_HEAD_SIZE >> geometry.split_bits;
 }
 
 } // namespace df

@@ -11,12 +11,15 @@ enum {
     DF_SLOTS_THREADS = 512,
     DF_RUN_TOKENS = 4, /* a warp takes this many through the pre stage at once */
     DF_GATE_HEADS = DF_WARP / DF_RUN_TOKENS,
-    DF_PIECE = 128, /* and this many columns of v or y */
+    DF_PIECE = 128,                    /* and this many columns of v or y */
+    DF_MOST_ROWS = 256,                /* of a state */
+    DF_SPLIT_TOKENS = DF_WINDOW_WARPS, /* the longest window whose heads are split */
     DF_WINDOW_TOKENS = 16
 };
 
 /* How the state lies in registers: 4 threads a row, `chunks` times 4 columns a thread, and `rows`
- * rows a thread. The kernels that hold state are compiled for each line. */
+ * rows a thread. The kernels that hold state are compiled for each line. The window kernel takes
+ * the thin one when it splits heads. */
 #define DF_FOR_EACH_TILING(X)                                                                      \
     X(DF_TILING_64, 4, 2)                                                                          \
     X(DF_TILING_128_THIN, 8, 1)                                                                    \
@@ -45,7 +48,8 @@ typedef struct df_window_geometry {
     int32_t run_tokens;
     int32_t cluster; /* blocks; has every split, and every member if history moves in place */
     bool moves_history;
-    bool starts_early; /* while the kernel before may still run */
+    bool has_multiprocessor; /* no other block shares it */
+    bool starts_early;       /* while the kernel before may still run */
     bool states_are_aligned, states_are_packed;
     /* Shared memory, in floats. q starts at 0. */
     int32_t k_at, v_at, gates_at, old_k_at, old_delta_at, old_decay_at, mailbox_at;

@@ -55,11 +55,16 @@ static df_status enqueue(const df_gpu *gpu, df_gdn_launch launch) {
     return gpu->launch(gpu->context, &launch);
 }
 
+/* Enough shared memory to keep other blocks off a multiprocessor. A grid that starts early needs
+ * this to spread out: its blocks would crowd onto the first multiprocessors to come free. */
+static int32_t without_company(const df_gpu *gpu, int32_t shared_bytes) {
+    return df_max(shared_bytes, gpu->shared_bytes / 2 + 1024);
+}
+
 /* ---- Windows ---- */
 
 static int32_t window_tiling(const df_job *job, const df_window_geometry *geometry) {
-    const int32_t thin_rows = DF_WINDOW_WARPS * tilings[DF_TILING_128_THIN].warp_rows;
-    return tiling_of(job, geometry->block_rows <= thin_rows);
+    return geometry->split_bits > 0 ? DF_TILING_128_THIN : tiling_of(job, false);
 }
 
 /* Lays out shared memory and returns its bytes. */
@@ -75,6 +80,22 @@ static int64_t lay_out_window(const df_job *job, df_window_geometry *geometry) {
     geometry->gates_at = geometry->mailbox_at + 2;
     geometry->old_decay_at = geometry->gates_at + 2 * members * geometry->tokens;
     return (geometry->old_decay_at + members * pending) * (int64_t)sizeof(float);
+}
+
+/* Into 2 or 4 blocks each, as long as every block has a multiprocessor to itself. */
+static void split_heads(const df_gpu *gpu, const df_job *job, df_window_geometry *geometry) {
+    const int32_t most_rows = DF_WINDOW_WARPS * tilings[DF_TILING_128_THIN].warp_rows;
+    const int32_t heads = job->batch.sequences * job->value_heads;
+    for (int32_t bits = 2; bits > 0; bits--) {
+        const int32_t rows = job->value_size >> bits;
+        if (rows % 16 == 0 && rows <= most_rows && geometry->cluster << bits <= MAX_CLUSTER &&
+            heads << bits <= gpu->multiprocessors) {
+            geometry->split_bits = bits;
+            geometry->block_rows = rows;
+            geometry->cluster <<= bits;
+            return;
+        }
+    }
 }
 
 /* A small batch takes a block or more for each head, to reach many multiprocessors. A large one
@@ -93,12 +114,9 @@ static void share_out_heads(const df_gpu *gpu, const df_job *job, df_window_geom
         geometry->members--;
     }
     geometry->cluster = geometry->moves_history ? df_ceil_div(job->group, geometry->members) : 1;
-    while (gpu->has_clusters && geometry->members == 1 && geometry->split_bits < 2 &&
-           2 * geometry->cluster <= MAX_CLUSTER && geometry->block_rows % 32 == 0 &&
-           heads << (geometry->split_bits + 1) <= gpu->multiprocessors) {
-        geometry->split_bits++;
-        geometry->block_rows /= 2;
-        geometry->cluster *= 2;
+    if (gpu->has_clusters && geometry->members == 1 && geometry->tokens <= DF_SPLIT_TOKENS &&
+        job->key_size <= tilings[DF_TILING_128_THIN].columns) {
+        split_heads(gpu, job, geometry);
     }
 }
 
@@ -131,17 +149,24 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
         geometry.moves_history = false;
         share_out_heads(gpu, job, &geometry);
     }
-    const int32_t shared_bytes = (int32_t)lay_out_window(job, &geometry);
+    int32_t shared_bytes = (int32_t)lay_out_window(job, &geometry);
     if (shared_bytes > gpu->shared_bytes) {
         return df_fail(DF_UNAVAILABLE,
                        "windows of %d tokens need %d bytes of shared memory; the GPU has %d",
                        geometry.tokens, shared_bytes, gpu->shared_bytes);
     }
-    /* The shortest runs that still give each warp but the last, which has the gates, at most one.
-     */
+    /* The shortest runs that give no warp two, and leave the last ones free for the gates. */
     const int32_t runs = df_max((DF_WINDOW_WARPS - 1) / (DF_V + geometry.members), 1);
     geometry.run_tokens = df_min(df_ceil_div(geometry.tokens, runs), DF_RUN_TOKENS);
     const int32_t blocks = df_ceil_div(job->group, geometry.members) << geometry.split_bits;
+    /* Memory also serves a decode's reads and writes better with fewer blocks in flight. */
+    geometry.has_multiprocessor =
+        gpu->starts_early && geometry.members > 1 &&
+        (blocks * job->key_heads * batch->sequences <= gpu->multiprocessors ||
+         (moves_history && geometry.tokens == 1));
+    if (geometry.has_multiprocessor) {
+        shared_bytes = without_company(gpu, shared_bytes);
+    }
     DF_TRY(enqueue(gpu, (df_gdn_launch){DF_KERNEL_WINDOW,
                                         window_tiling(job, &geometry),
                                         window_form(job),
@@ -162,7 +187,7 @@ df_status df_gpu_run_windows(const df_gpu *gpu, df_job *job) {
         /* A large batch is bound by memory, so it writes seldom. A small one is bound by latency,
          * to which every replayed entry adds. */
         const bool is_small = job->batch.sequences * job->value_heads <= gpu->multiprocessors;
-        job->journal.write_back_after = is_small ? 1 : DF_MAX_WRITE_BACK_AFTER;
+        job->journal.write_back_after = is_small ? 4 : DF_MAX_WRITE_BACK_AFTER;
     }
     if (job->journal.cursors && !job->journal.verifies) {
         DF_TRY(enqueue(gpu, (df_gdn_launch){.kernel = DF_KERNEL_SETTLE,
@@ -212,11 +237,16 @@ static df_status launch_scan(const df_gpu *gpu, const df_job *job, df_prompt_pas
     pass->stage_tokens = df_min(gpu->shared_bytes / token_bytes / 2 * 2, 16);
     pass->sequence_step =
         df_min(sequences, df_ceil_div(4 * gpu->multiprocessors, blocks * job->value_heads));
+    int32_t shared_bytes = pass->stage_tokens * token_bytes;
+    if (gpu->starts_early &&
+        blocks * job->value_heads * pass->sequence_step <= gpu->multiprocessors) {
+        shared_bytes = without_company(gpu, shared_bytes);
+    }
     return enqueue(gpu, (df_gdn_launch){.kernel = DF_KERNEL_SCAN,
                                         .variant = tiling,
                                         .grid = {blocks, job->value_heads, pass->sequence_step},
                                         .threads = PROMPT_THREADS,
-                                        .shared_bytes = pass->stage_tokens * token_bytes,
+                                        .shared_bytes = shared_bytes,
                                         .arguments = {job, pass}});
 }
 

@@ -32,20 +32,21 @@ DF_KERNEL_FN void prepare_unit(DF_LOCAL const df_job &job, df_sequence sequence,
         }
         return;
     }
-    const Run run = {df_strip_at(&job, unit), first, count};
+    const df_strip strip = df_strip_at(&job, unit);
+    const Run run = {first, count};
     float x[DF_RUN_TOKENS][N] = {};
     if (is_live) {
         const int oldest = first < DF_HISTORY_ROWS ? df_oldest_row(&job, sequence.slot) : 0;
-        RunBits<N> bits = {};
-        const RawViews views = raw_views(job, sequence, oldest, run.strip, lane);
+        RunBits<N, DF_RUN_TOKENS> bits = {};
+        const RawViews views = raw_views(job, strip_views(job, strip, lane), sequence, oldest);
         fetch_run(job, views, run, lane, bits);
         prepare_run(job, views, run, false, lane, bits, x);
     }
-    const df_tensor to = lane_view(df_tensor_of_strip(job.features, run.strip), to_row, 0, lane);
+    const df_tensor to = lane_view(df_tensor_of_strip(job.features, strip), to_row, 0, lane);
     DF_UNROLL
     for (int t = 0; t < DF_RUN_TOKENS; t++) {
         if (t < count) {
-            store_row(df_tensor_at(to, t, 0), run.strip.size, lane, x[t]);
+            store_row(df_tensor_at(to, t, 0), strip.size, lane, x[t]);
         }
     }
 }
@@ -96,45 +97,37 @@ DF_KERNEL_FN void gdn_histories(DF_LOCAL const df_job &job, DF_LOCAL const df_pr
         record_fault(job, sequence);
     }
     if (strip < df_strip_count(&job) && sequence.slot >= 0 && belongs(pass, sequence)) {
-        store_histories(job, sequence, df_strip_at(&job, strip), lane);
+        store_histories_in_pieces(job, sequence, df_strip_at(&job, strip), lane);
     }
 }
 
-// Block y has a row, and the warps along x have the heads, of at most DF_PIECE PIECES columns.
-template <int PIECES>
+// Block y has a row, and the warps along x have the heads, of at most 32 N columns.
+template <int N>
 DF_KERNEL_FN void gdn_post(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
                            Place place) {
     const int lane = lane_of(place);
     const int head = warp_in_grid_row(place);
     const int row = pass.begin + place.y;
     wait_for_earlier_kernels();
-    if (head >= job.value_heads || (pass.live && !pass.live[row - pass.origin])) {
+    if (head >= job.value_heads) {
         return;
     }
-    OutputPiece pieces[PIECES];
-    PostBits bits[PIECES];
-    uint32_t o_bits[PIECES][kPieceValues] = {};
-    DF_UNROLL
-    for (int p = 0; p < PIECES; p++) {
-        pieces[p] = {row, head, p * DF_PIECE, df_min(job.value_size - p * DF_PIECE, DF_PIECE)};
-        fetch_row(lane_view(job.o, row - pass.origin, head * job.value_size + p * DF_PIECE, lane),
-                  pieces[p].size, lane, o_bits[p]);
-        bits[p] = fetch_post(job, pieces[p], lane);
+    const bool is_live = !pass.live || pass.live[row - pass.origin];
+    const OutputViews views = output_views(job, head, 0, job.value_size, lane);
+    uint32_t o_bits[N] = {};
+    fetch_row(lane_view(job.o, row - pass.origin, views.column, lane), views.size, lane, o_bits);
+    const PostBits<N> bits = fetch_post<N>(job, views, row, lane);
+    if (!is_live) {
+        return;
     }
-    float o[PIECES][kPieceValues];
+    float o[N];
+    widen_row(o_bits, job.o.type, o);
     float squares = 0;
     DF_UNROLL
-    for (int p = 0; p < PIECES; p++) {
-        DF_UNROLL
-        for (int j = 0; j < kPieceValues; j++) {
-            o[p][j] = widen(o_bits[p][j], job.o.type);
-            squares = f32_fma(o[p][j], o[p][j], squares);
-        }
+    for (int j = 0; j < N; j++) {
+        squares = f32_fma(o[j], o[j], squares);
     }
-    DF_UNROLL
-    for (int p = 0; p < PIECES; p++) {
-        finish_piece(job, pieces[p], lane, bits[p], squares, o[p]);
-    }
+    store_output(job, views, row, lane, post_factors(job, bits), squares, o);
 }
 
 // Outputs replace v in the workspace.
@@ -142,8 +135,12 @@ struct ScanSink {
     DF_GLOBAL float *o;
     int o_stride;
 
-    DF_KERNEL_FN void output(int t, float value) const { o[t * o_stride] = value; }
-    DF_KERNEL_FN void delta(int, float) const {}
+    DF_KERNEL_FN void output(bool speaks, bool is_due, float value) {
+        store_global_if(speaks && is_due, o, value);
+        o += is_due ? o_stride : 0;
+    }
+
+    DF_KERNEL_FN void delta(bool /*speaks*/, float /*value*/) const {}
 };
 
 // Block (x, y) has some rows of head y. Tokens pass through two stages of shared memory, so the
@@ -168,40 +165,40 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
                column;
     }
 
-    // A stage is [q | k | v | gates], each for all its tokens.
-    DF_KERNEL_FN DF_SHARED float *staged(int stage, int floats_a_token_before) const {
-        return shared +
-               (stage * (2 * kColumns + kRows + 2) + floats_a_token_before) * pass.stage_tokens;
+    // A stage is [q | k | gates | v], each for all its tokens.
+    DF_KERNEL_FN int staged(int stage, int floats_a_token_before) const {
+        return (stage * (2 * kColumns + kRows + 2) + floats_a_token_before) * pass.stage_tokens;
     }
 
     DF_KERNEL_FN void start_stage(int stage, int row, int count) const {
         const int thread = warp * DF_WARP + lane;
         DF_NO_UNROLL
         for (int t = warp; t < count; t += DF_PROMPT_WARPS) {
-            stage_key_row<CHUNKS>(staged(stage, 0) + t * kColumns,
+            stage_key_row<CHUNKS>(shared + staged(stage, 0) + t * kColumns,
                                   feature(DF_Q, row + t, key_head * job.key_size), job.key_size,
                                   lane);
-            stage_key_row<CHUNKS>(staged(stage, kColumns) + t * kColumns,
+            stage_key_row<CHUNKS>(shared + staged(stage, kColumns) + t * kColumns,
                                   feature(DF_K, row + t, key_head * job.key_size), job.key_size,
                                   lane);
         }
         DF_NO_UNROLL
         for (int at = 4 * thread; at < count * kRows; at += 4 * DF_PROMPT_WARPS * DF_WARP) {
             if (at % kRows < rows) {
-                start_copy_16(staged(stage, 2 * kColumns) + at,
+                start_copy_16(shared + staged(stage, 2 * kColumns + 2) + at,
                               feature(DF_V, row + at / kRows,
                                       head * job.value_size + first_row + at % kRows));
             }
         }
         if (thread < 2 * count) {
-            start_copy_4(staged(stage, 2 * kColumns + kRows) + thread,
+            start_copy_4(shared + staged(stage, 2 * kColumns) + thread,
                          thread % 2 == 0 ? feature(DF_A, row + thread / 2, head)
                                          : feature(DF_B, row + thread / 2, head));
         }
     }
 
     DF_KERNEL_FN StoredRows carried(DF_GLOBAL float *carry, int row) const {
-        return {carry + (head * job.value_size + row) * job.key_size, job.key_size, 1, true};
+        return lane_rows({carry + head * job.value_size * job.key_size, job.key_size, 1, true}, row,
+                         lane);
     }
 
     // Tokens `first` to `end - 1` of a live sequence.
@@ -210,13 +207,9 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
         const bool has_rows = warp * kRowsAWarp < rows;
         start_stage(0, sequence.begin + first, df_min(end - first, pass.stage_tokens));
         State<CHUNKS, ROWS> state;
-        state.clear();
-        if (has_rows && (first > 0 || !sequence.fresh)) {
-            state.load(first > 0
-                           ? carried(pass.carry_in, row)
-                           : rows_in_slot(job, pass.states_are_aligned, sequence.slot, head, row),
-                       job.key_size, lane);
-        }
+        const StoredRows pooled = pooled_rows(job, pass.states_are_aligned, head, row, lane);
+        state.load(first > 0 ? carried(pass.carry_in, row) : in_slot(job, pooled, sequence.slot),
+                   job.key_size, !has_rows || (first == 0 && sequence.fresh));
         df_stop_walk walk = df_walk_stops(&job.batch, sequence, first);
         DF_NO_UNROLL
         for (int stage = 0; first < end; stage ^= 1) {
@@ -226,19 +219,19 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
             start_stage(stage ^ 1, sequence.begin + next, df_min(end - next, pass.stage_tokens));
             if (has_rows) {
                 const StagedTokens tokens = {staged(stage, 0), staged(stage, kColumns),
-                                             staged(stage, 2 * kColumns) + warp * kRowsAWarp,
-                                             staged(stage, 2 * kColumns + kRows), kRows};
+                                             staged(stage, 2 * kColumns + 2) + warp * kRowsAWarp,
+                                             staged(stage, 2 * kColumns), kRows};
                 const ScanSink sink = {
-                    feature(DF_V, sequence.begin + first,
-                            head * job.value_size + row + state.spoken_row(lane)),
+                    kept(feature(DF_V, sequence.begin + first,
+                                 head * job.value_size + row + state.spoken_row(lane))),
                     job.value_heads * job.value_size};
-                state.advance_through_stops(job, sequence, walk, head, row, pass.states_are_aligned,
-                                            tokens, first, next, lane, sink);
+                state.template advance_through_stops<true>(job, sequence, walk, pooled, shared,
+                                                           tokens, first, next, lane, sink);
             }
             first = next;
         }
         if (has_rows && end < sequence.length) {
-            state.store(carried(pass.carry_out, row), job.key_size, lane);
+            state.store(carried(pass.carry_out, row), job.key_size);
         }
         block_barrier(); // before the next sequence reuses the stages
     }

@@ -12,6 +12,11 @@ enum { kPieceValues = DF_PIECE / DF_WARP };
 
 // Sequence `index` after every check, the same in all lanes.
 DF_KERNEL_FN df_sequence checked_sequence(DF_LOCAL const df_job_batch &batch, int index, int lane) {
+    if (batch.has_no_indices) {
+        const int commit =
+            batch.commit_count == DF_COMMIT_WHOLE ? batch.max_length : batch.commit_count;
+        return {index * batch.max_length, batch.max_length, index, commit, 0, 0, false, 0};
+    }
     const df_sequence sequence = df_sequence_at(&batch, index);
     if ((batch.sequences == 1 && batch.checkpoints == 0) || sequence.fault != 0) {
         return sequence;
@@ -38,32 +43,54 @@ DF_KERNEL_FN df_strip piece_of(df_strip strip, int first, int size) {
     return strip;
 }
 
+// A lane's views of a strip, which do not depend on the sequence.
+struct StripViews {
+    df_tensor inputs; // from row 0 of the batch
+    df_tensor ring;   // of slot 0
+    DF_GLOBAL const char *taps;
+    int input, size;
+};
+
+DF_KERNEL_FN StripViews strip_views(DF_LOCAL const df_job &job, df_strip strip, int lane) {
+    return {lane_view(df_strip_input(&job, strip), 0, 0, lane),
+            lane_view(job.histories.rows, 0, strip.channel, lane),
+            lane_view(job.weights.conv, strip.channel + lane, 0, 0).data, strip.input, strip.size};
+}
+
 // Up to DF_RUN_TOKENS consecutive tokens of a strip of at most 32 N columns.
 struct Run {
-    df_strip strip;
     int first, count;
 };
 
-template <int N> struct RunBits {
-    uint32_t x[DF_HISTORY_ROWS + DF_RUN_TOKENS][N];
+// For runs of up to TOKENS tokens.
+template <int N, int TOKENS> struct RunBits {
+    uint32_t x[DF_HISTORY_ROWS + TOKENS][N];
     uint32_t taps[N * DF_TAPS];
 };
 
-// A lane's views of a strip's raw inputs, from the sequence's first token, and of its slot's ring.
+// The same views, from a sequence's first token and of its slot.
 struct RawViews {
     df_tensor inputs, ring;
+    DF_GLOBAL const char *taps;
+    int input, size;
     int oldest, ring_rows;
     bool fresh;
 };
 
-DF_KERNEL_FN df_tensor ring_view(DF_LOCAL const df_job &job, int slot, df_strip strip, int lane) {
-    return lane_view(df_history_row(&job, slot, 0, 0, 0), 0, strip.channel, lane);
+DF_KERNEL_FN df_tensor ring_of_slot(DF_LOCAL const df_job &job, df_tensor ring, int slot) {
+    ring.data = kept(ring.data + uint32_t(slot) * job.histories.slot_bytes);
+    return ring;
 }
 
-DF_KERNEL_FN RawViews raw_views(DF_LOCAL const df_job &job, df_sequence sequence, int oldest,
-                                df_strip strip, int lane) {
-    return {lane_view(df_strip_input(&job, strip), sequence.begin, 0, lane),
-            ring_view(job, sequence.slot, strip, lane), oldest, job.histories.ring_rows,
+DF_KERNEL_FN RawViews raw_views(DF_LOCAL const df_job &job, StripViews views, df_sequence sequence,
+                                int oldest) {
+    return {lane_view(views.inputs, sequence.begin, 0, 0),
+            ring_of_slot(job, views.ring, sequence.slot),
+            views.taps,
+            views.input,
+            views.size,
+            oldest,
+            job.histories.ring_rows,
             sequence.fresh};
 }
 
@@ -78,80 +105,75 @@ DF_KERNEL_FN int raw_type(RawViews views, int token) {
 
 // The three raw rows before `token`, over zeros.
 template <int N>
-DF_KERNEL_FN void fetch_rows_before(RawViews views, int token, int size, int lane,
+DF_KERNEL_FN void fetch_rows_before(RawViews views, int token, int lane,
                                     DF_LOCAL uint32_t (*bits)[N]) {
     DF_UNROLL
     for (int i = 0; i < DF_HISTORY_ROWS; i++) {
         if (token + i >= DF_HISTORY_ROWS) {
-            fetch_row(lane_view(views.inputs, token + i - DF_HISTORY_ROWS, 0, 0), size, lane,
+            fetch_row(lane_view(views.inputs, token + i - DF_HISTORY_ROWS, 0, 0), views.size, lane,
                       bits[i]);
         } else if (!views.fresh) {
-            fetch_row(ring_row(views.ring, views.oldest, views.ring_rows, token + i), size, lane,
-                      bits[i]);
+            fetch_row(ring_row(views.ring, views.oldest, views.ring_rows, token + i), views.size,
+                      lane, bits[i]);
         }
     }
 }
 
 template <int N>
-DF_KERNEL_FN void fetch_taps(int type, DF_LOCAL const df_job &job, df_strip strip, int lane,
+DF_KERNEL_FN void fetch_taps(int type, RawViews views, int lane,
                              DF_LOCAL uint32_t (&taps)[N * DF_TAPS]) {
-    const int bytes = df_type_bytes(type);
-    DF_GLOBAL const char *at =
-        kept(job.weights.conv.data + uint32_t((strip.channel + lane) * DF_TAPS * bytes));
     DF_UNROLL
     for (int i = 0; i < N * DF_TAPS; i++) {
         const int channel = i / DF_TAPS * 32;
-        if (lane + channel < strip.size) {
-            taps[i] = fetch_bits(at + (channel * DF_TAPS + i % DF_TAPS) * bytes, type);
-        }
+        const int bytes = df_type_bytes(type);
+        load_bits_if(lane + channel < views.size,
+                     views.taps + (channel * DF_TAPS + i % DF_TAPS) * bytes, bytes, taps[i]);
     }
 }
 
-// `bits` starts as zeros.
-template <int N>
+// `bits` starts as zeros. The history comes last, since a cache's cursor may still be on its way.
+template <int N, int TOKENS>
 DF_KERNEL_FN void fetch_run(DF_LOCAL const df_job &job, RawViews views, Run run, int lane,
-                            DF_LOCAL RunBits<N> &bits) {
-    if (job.has_pre) {
-        fetch_rows_before(views, run.first, run.strip.size, lane, bits.x);
-        if (job.weights.conv.type == DF_TYPE_F32) {
-            fetch_taps<N>(DF_TYPE_F32, job, run.strip, lane, bits.taps);
-        } else {
-            fetch_taps<N>(DF_TYPE_BF16, job, run.strip, lane, bits.taps);
-        }
-    }
+                            DF_LOCAL RunBits<N, TOKENS> &bits) {
     DF_UNROLL
-    for (int t = 0; t < DF_RUN_TOKENS; t++) {
-        if (t > 0 && t >= run.count) {
-            break;
-        }
-        fetch_row(lane_view(views.inputs, run.first + t, 0, 0), run.strip.size, lane,
+    for (int t = 0; t < TOKENS; t++) {
+        const int size = t == 0 || t < run.count ? views.size : 0;
+        fetch_row(lane_view(views.inputs, run.first + t, 0, 0), size, lane,
                   bits.x[DF_HISTORY_ROWS + t]);
     }
+    if (job.has_pre) {
+        if (job.weights.conv.type == DF_TYPE_F32) {
+            fetch_taps<N>(DF_TYPE_F32, views, lane, bits.taps);
+        } else {
+            fetch_taps<N>(DF_TYPE_BF16, views, lane, bits.taps);
+        }
+        fetch_rows_before(views, run.first, lane, bits.x);
+    }
 }
 
-template <int N>
-DF_KERNEL_FN void scale_run(DF_LOCAL const df_job &job, Run run, int lane,
-                            DF_LOCAL float (&x)[DF_RUN_TOKENS][N]) {
-    const float length = run.strip.input == DF_Q ? job.q_scale : 1.0F;
+template <int N, int TOKENS>
+DF_KERNEL_FN void scale_run(DF_LOCAL const df_job &job, int input, int lane,
+                            DF_LOCAL float (&x)[TOKENS][N]) {
+    const float length = input == DF_Q ? job.q_scale : 1.0F;
     float scale = length;
     if (job.normalize_qk) {
         // Lane t takes the square root for token t.
         float own_sum = 0;
         DF_UNROLL
-        for (int t = 0; t < DF_RUN_TOKENS; t++) {
+        for (int t = 0; t < TOKENS; t++) {
             float squares = 0;
             DF_UNROLL
             for (int j = 0; j < N; j++) {
                 squares = f32_fma(x[t][j], x[t][j], squares);
             }
             squares = warp_sum(squares);
-            own_sum = lane == t ? squares : own_sum;
+            own_sum = t == 0 || lane == t ? squares : own_sum;
         }
         scale = gdn_unit_scale(own_sum, length);
     }
     DF_UNROLL
-    for (int t = 0; t < DF_RUN_TOKENS; t++) {
-        const float factor = shuffle_from(scale, t);
+    for (int t = 0; t < TOKENS; t++) {
+        const float factor = TOKENS == 1 ? scale : shuffle_from(scale, t);
         DF_UNROLL
         for (int j = 0; j < N; j++) {
             x[t][j] *= factor;
@@ -161,19 +183,19 @@ DF_KERNEL_FN void scale_run(DF_LOCAL const df_job &job, Run run, int lane,
 
 // Makes q, k or v as the delta rule takes them, over zeros in `out`. With `appends`, the raw
 // inputs also go to the slot's ring, after its history.
-template <int N>
+template <int N, int TOKENS>
 DF_KERNEL_FN void prepare_run(DF_LOCAL const df_job &job, RawViews views, Run run, bool appends,
-                              int lane, DF_LOCAL const RunBits<N> &bits,
-                              DF_LOCAL float (&out)[DF_RUN_TOKENS][N]) {
+                              int lane, DF_LOCAL const RunBits<N, TOKENS> &bits,
+                              DF_LOCAL float (&out)[TOKENS][N]) {
     float taps[N * DF_TAPS];
-    float x[DF_HISTORY_ROWS + DF_RUN_TOKENS][N];
+    float x[DF_HISTORY_ROWS + TOKENS][N];
     widen_row(bits.taps, job.weights.conv.type, taps);
     DF_UNROLL
     for (int i = 0; i < DF_HISTORY_ROWS; i++) {
         widen_row(bits.x[i], raw_type(views, run.first - DF_HISTORY_ROWS + i), x[i]);
     }
     DF_UNROLL
-    for (int t = 0; t < DF_RUN_TOKENS; t++) {
+    for (int t = 0; t < TOKENS; t++) {
         if (t > 0 && t >= run.count) {
             break;
         }
@@ -188,11 +210,11 @@ DF_KERNEL_FN void prepare_run(DF_LOCAL const df_job &job, RawViews views, Run ru
         if (appends) {
             const df_tensor row = ring_row(views.ring, views.oldest, views.ring_rows,
                                            DF_HISTORY_ROWS + run.first + t);
-            store_row_as(DF_TYPE_F32, row.data, run.strip.size, lane, x[t + 3]);
+            store_row_as(DF_TYPE_F32, row.data, views.size, lane, x[t + 3]);
         }
     }
-    if (run.strip.input != DF_V) {
-        scale_run(job, run, lane, out);
+    if (views.input != DF_V) {
+        scale_run(job, views.input, lane, out);
     }
 }
 
@@ -227,110 +249,127 @@ DF_KERNEL_FN Gates prepare_gates(DF_LOCAL const df_job &job, GateBits bits) {
     return gates;
 }
 
-// Writes a strip's history at each of the sequence's stops. Nothing may still read the old one.
-DF_KERNEL_FN void store_histories(DF_LOCAL const df_job &job, df_sequence sequence, df_strip strip,
-                                  int lane) {
-    const int oldest = df_oldest_row(&job, sequence.slot);
+// Writes the history of a strip of at most 32 N columns at each of the sequence's stops. Nothing
+// may still read the old one.
+template <int N>
+DF_KERNEL_FN void store_histories(DF_LOCAL const df_job &job, df_sequence sequence,
+                                  StripViews strip, int lane) {
+    const RawViews views = raw_views(job, strip, sequence, df_oldest_row(&job, sequence.slot));
     DF_NO_UNROLL
     for (int index = sequence.first_checkpoint; index <= sequence.end_checkpoint; index++) {
         const df_stop stop = df_stop_at(&job.batch, sequence, index);
-        const int to_oldest = df_oldest_row(&job, stop.slot);
-        DF_NO_UNROLL
-        for (int first = 0; stop.tokens > 0 && first < strip.size; first += DF_PIECE) {
-            const df_strip piece = piece_of(strip, first, DF_PIECE);
-            const RawViews views = raw_views(job, sequence, oldest, piece, lane);
-            uint32_t bits[DF_HISTORY_ROWS][kPieceValues] = {};
-            fetch_rows_before(views, stop.tokens, piece.size, lane, bits);
-            const df_tensor ring = ring_view(job, stop.slot, piece, lane);
+        if (stop.tokens == 0) {
+            continue;
+        }
+        uint32_t bits[DF_HISTORY_ROWS][N] = {};
+        fetch_rows_before(views, stop.tokens, lane, bits);
+        const df_tensor ring = ring_of_slot(job, strip.ring, stop.slot);
+        const int oldest = df_oldest_row(&job, stop.slot);
+        DF_UNROLL
+        for (int i = 0; i < DF_HISTORY_ROWS; i++) {
+            df_tensor row = ring_row(ring, oldest, views.ring_rows, i);
+            const int from = raw_type(views, stop.tokens - DF_HISTORY_ROWS + i);
             DF_UNROLL
-            for (int i = 0; i < DF_HISTORY_ROWS; i++) {
-                df_tensor row = ring_row(ring, to_oldest, views.ring_rows, i);
-                // A history has the type of qkv or f32, so nothing is ever narrowed.
-                const int from = row.type == DF_TYPE_F32
-                                     ? raw_type(views, stop.tokens - DF_HISTORY_ROWS + i)
-                                     : DF_TYPE_F32;
-                DF_UNROLL
-                for (int j = 0; j < kPieceValues; j++) {
-                    if (lane + 32 * j < piece.size) {
-                        store_bits(row.data, row.type, f32_bits(widen(bits[i][j], from)));
-                    }
-                    row.data += 32 * row.column_bytes;
+            for (int j = 0; j < N; j++) {
+                const bool is_column = lane + 32 * j < views.size;
+                if (row.type == DF_TYPE_F32) {
+                    store_global_if(is_column, reinterpret_cast<DF_GLOBAL float *>(row.data),
+                                    widen(bits[i][j], from));
+                } else { // then qkv has this type too
+                    store_bits_if(is_column, row.data, 2, bits[i][j]);
                 }
+                row.data += 32 * row.column_bytes;
             }
         }
     }
 }
 
-// Up to DF_PIECE columns of one head in one row of the output.
-struct OutputPiece {
-    int row, head;
-    int first, size; // within the head
+DF_KERNEL_FN void store_histories_in_pieces(DF_LOCAL const df_job &job, df_sequence sequence,
+                                            df_strip strip, int lane) {
+    DF_NO_UNROLL
+    for (int first = 0; first < strip.size; first += DF_PIECE) {
+        store_histories<kPieceValues>(
+            job, sequence, strip_views(job, piece_of(strip, first, DF_PIECE), lane), lane);
+    }
+}
+
+// A lane's views of up to 32 N columns of one head of z and the output, from row 0 of the batch.
+struct OutputViews {
+    df_tensor z, norm, output;
+    int column, size;
 };
 
-struct PostBits {
-    uint32_t z[kPieceValues], norm[kPieceValues];
-};
+DF_KERNEL_FN OutputViews output_views(DF_LOCAL const df_job &job, int head, int first, int size,
+                                      int lane) {
+    const int column = head * job.value_size + first;
+    return {lane_view(job.z, 0, column, lane), lane_view(job.weights.norm, 0, first, lane),
+            lane_view(job.output, 0, column, lane), column, size};
+}
 
-DF_KERNEL_FN PostBits fetch_post(DF_LOCAL const df_job &job, OutputPiece piece, int lane) {
-    PostBits bits = {};
+// The post stage is in steps, so that a caller can have all but the last done before o is known.
+template <int N> struct PostBits { uint32_t z[N], norm[N]; };
+
+template <int N> struct PostFactors { float gate[N], multiplier[N]; };
+
+template <int N>
+DF_KERNEL_FN PostBits<N> fetch_post(DF_LOCAL const df_job &job, OutputViews views, int row,
+                                    int lane) {
+    PostBits<N> bits = {};
     if (job.has_post) {
-        fetch_row(lane_view(job.z, piece.row, piece.head * job.value_size + piece.first, lane),
-                  piece.size, lane, bits.z);
-        fetch_row(lane_view(job.weights.norm, 0, piece.first, lane), piece.size, lane, bits.norm);
+        fetch_row(lane_view(views.z, row, 0, 0), views.size, lane, bits.z);
+        fetch_row(views.norm, views.size, lane, bits.norm);
     }
     return bits;
 }
 
-DF_KERNEL_FN void store_prepared(DF_LOCAL const df_job &job, OutputPiece piece, int lane,
-                                 DF_LOCAL const float (&unrounded)[kPieceValues]) {
-    const int column = piece.head * job.value_size + piece.first + lane;
+template <int N>
+DF_KERNEL_FN PostFactors<N> post_factors(DF_LOCAL const df_job &job, PostBits<N> bits) {
+    PostFactors<N> factors;
     DF_UNROLL
-    for (int j = 0; j < kPieceValues; j++) {
+    for (int j = 0; j < N; j++) {
+        factors.gate[j] = gdn_gate(&job, widen(bits.z[j], job.z.type));
+        factors.multiplier[j] = gdn_multiplier(&job, widen(bits.norm[j], job.weights.norm.type));
+    }
+    return factors;
+}
+
+template <int N>
+DF_KERNEL_FN void store_prepared(DF_LOCAL const df_job &job, OutputViews views, int row, int lane,
+                                 DF_LOCAL const float (&unrounded)[N]) {
+    DF_GLOBAL float *values = kept(df_prepared_at(&job, 0, row, views.column + lane));
+    DF_GLOBAL float *sums =
+        kept(df_prepared_at(&job, DF_PREPARED_SUM_PLANE, row, views.column + lane));
+    DF_UNROLL
+    for (int j = 0; j < N; j++) {
+        const bool is_column = lane + 32 * j < views.size;
         const float y = widen(narrow(unrounded[j], job.output.type), job.output.type);
-        const float sum = half_warp_sum(y);
-        if (lane + 32 * j >= piece.size) {
-            continue;
-        }
-        DF_GLOBAL float *at = df_prepared_at(&job, 0, piece.row, column + 32 * j);
-        *at = y;
+        store_global_if(is_column, values + 32 * j, y);
         DF_UNROLL
         for (int plane = 1; plane < DF_PREPARED_SUM_PLANE; plane++) {
             const uint32_t exponent = 127 - gdn_prepared_shift(plane, lane);
-            at[plane * job.plane_stride] = y * f32_from_bits(exponent << 23);
+            store_global_if(is_column, values + plane * job.plane_stride + 32 * j,
+                            y * f32_from_bits(exponent << 23));
         }
-        if (lane % 16 == 0) {
-            *df_prepared_at(&job, DF_PREPARED_SUM_PLANE, piece.row, column + 32 * j) = sum;
-        }
-    }
-}
-
-DF_KERNEL_FN void store_output(DF_LOCAL const df_job &job, OutputPiece piece, int lane,
-                               DF_LOCAL const float (&y)[kPieceValues]) {
-    store_row(lane_view(job.output, piece.row, piece.head * job.value_size + piece.first, lane),
-              piece.size, lane, y);
-    if (DF_RARELY(job.prepared)) {
-        store_prepared(job, piece, lane, y);
+        store_global_if(is_column && lane % 16 == 0, sums + 2 * j, half_warp_sum(y));
     }
 }
 
 // `squares` is this lane's partial sum over the whole head.
-DF_KERNEL_FN void finish_piece(DF_LOCAL const df_job &job, OutputPiece piece, int lane,
-                               PostBits bits, float squares, DF_LOCAL float (&o)[kPieceValues]) {
+template <int N>
+DF_KERNEL_FN void store_output(DF_LOCAL const df_job &job, OutputViews views, int row, int lane,
+                               PostFactors<N> factors, float squares, DF_LOCAL float (&o)[N]) {
+    const df_tensor output = lane_view(views.output, row, 0, 0);
     if (job.has_post) {
-        float gates[kPieceValues];
-        DF_UNROLL
-        for (int j = 0; j < kPieceValues; j++) {
-            gates[j] = gdn_gate(&job, widen(bits.z[j], job.z.type));
-        }
         const float scale = gdn_rms_scale(&job, warp_sum(squares));
         DF_UNROLL
-        for (int j = 0; j < kPieceValues; j++) {
-            const float multiplier =
-                gdn_multiplier(&job, widen(bits.norm[j], job.weights.norm.type));
-            o[j] = gdn_output(o[j], scale, multiplier, gates[j]);
+        for (int j = 0; j < N; j++) {
+            o[j] = gdn_output(o[j], scale, factors.multiplier[j], factors.gate[j]);
         }
     }
-    store_output(job, piece, lane, o);
+    store_row(output, views.size, lane, o);
+    if (DF_RARELY(job.prepared)) {
+        store_prepared(job, views, row, lane, o);
+    }
 }
 
 // Zeros for columns `first` to `end` of a head in every `step`-th row from `row` to `end_row`.

@@ -18,24 +18,37 @@ enum { kWarpRows = 8 }; // for each row that a thread has
 // Tokens in shared memory. q and k are padded to 16 CHUNKS columns with -0, which leaves every sum
 // as it is, and the state is padded with +0.
 struct StagedTokens {
-    DF_SHARED const float *q;
-    DF_SHARED const float *k;
-    DF_SHARED const float *v;     // at the warp's first row
-    DF_SHARED const float *gates; // decay and beta
+    int q, k;  // these four count floats from the start of shared memory
+    int v;     // at the warp's first row
+    int gates; // decay and beta
     int v_stride;
 };
 
-// Where a warp's rows of a state are in memory.
+// Where a lane's part of its warp's rows is in memory.
 struct StoredRows {
     DF_GLOBAL float *data;
     int64_t value_stride, key_stride;
     bool aligned; // rows are packed and start at multiples of 16 bytes
 };
 
-DF_KERNEL_FN StoredRows rows_in_slot(DF_LOCAL const df_job &job, bool aligned, int slot, int head,
-                                     int row) {
-    return {df_state_of(&job, slot, head) + uint32_t(row) * job.states.value_stride,
-            job.states.value_stride, job.states.key_stride, aligned};
+// `head` is at the head's first row, and `row` is the warp's first.
+DF_KERNEL_FN StoredRows lane_rows(StoredRows head, int row, int lane) {
+    head.data = kept(head.data + uint32_t(row + row_of(lane)) * head.value_stride +
+                     uint32_t(4 * part_of(lane)) * head.key_stride);
+    return head;
+}
+
+// In slot 0 of the pool.
+DF_KERNEL_FN StoredRows pooled_rows(DF_LOCAL const df_job &job, bool aligned, int head, int row,
+                                    int lane) {
+    return lane_rows(
+        {df_state_of(&job, 0, head), job.states.value_stride, job.states.key_stride, aligned}, row,
+        lane);
+}
+
+DF_KERNEL_FN StoredRows in_slot(DF_LOCAL const df_job &job, StoredRows rows, int slot) {
+    rows.data = kept(rows.data + uint32_t(slot) * job.states.slot_stride);
+    return rows;
 }
 
 DF_KERNEL_FN void load_quad(DF_SHARED const float *from, DF_LOCAL float (&x)[4]) {
@@ -67,20 +80,21 @@ template <int CHUNKS, int ROWS> struct State {
         }
     }
 
-    // Columns from key_size on stay as they are.
-    DF_KERNEL_FN void load(StoredRows from, int key_size, int lane) {
-        move<false>(from, key_size, lane);
+    DF_KERNEL_FN void load(StoredRows from, int key_size, bool is_zero) {
+        if (is_zero || key_size < kColumns) {
+            clear();
+        }
+        if (!is_zero) {
+            move<false>(from, key_size);
+        }
     }
 
-    DF_KERNEL_FN void store(StoredRows to, int key_size, int lane) {
-        move<true>(to, key_size, lane);
-    }
+    DF_KERNEL_FN void store(StoredRows to, int key_size) { move<true>(to, key_size); }
 
-    template <bool STORES> DF_KERNEL_FN void move(StoredRows rows, int key_size, int lane) {
-        DF_GLOBAL float *at = rows.data + uint32_t(row_of(lane)) * rows.value_stride;
+    template <bool STORES> DF_KERNEL_FN void move(StoredRows rows, int key_size) {
+        DF_GLOBAL float *at = rows.data;
         const int64_t row_step = kWarpRows * rows.value_stride;
-        if (rows.aligned) {
-            at = kept(at + 4 * part_of(lane));
+        if (!DF_RARELY(!rows.aligned)) {
             DF_UNROLL
             for (int r = 0; r < ROWS; r++) {
                 DF_UNROLL
@@ -92,7 +106,7 @@ template <int CHUNKS, int ROWS> struct State {
             }
             return;
         }
-        at += uint32_t(4 * part_of(lane)) * rows.key_stride;
+
         DF_UNROLL
         for (int c = 0; c < CHUNKS; c++) {
             if (16 * c >= key_size) {
@@ -176,73 +190,110 @@ template <int CHUNKS, int ROWS> struct State {
         return part_of(lane) == 0 ? first : last;
     }
 
-    // Runs tokens `first` to `end - 1`, at least one. Speaking lanes call sink.delta(t, value) and
-    // sink.output(t, value).
-    template <class Sink>
-    DF_KERNEL_FN void advance(StagedTokens tokens, int first, int end, int lane, Sink sink) {
-        const bool speaks = part_of(lane) < ROWS;
-        float q_partials[ROWS][4] = {};
-        DF_NO_UNROLL
-        for (int t = first; t < end; t++) {
-            const int columns = t * kColumns + 4 * part_of(lane);
-            const float decay = tokens.gates[2 * t];
-            const float beta = tokens.gates[2 * t + 1];
-            float k[CHUNKS][4];
-            float k_partials[ROWS][4];
-            DF_UNROLL
-            for (int c = 0; c < CHUNKS; c++) {
-                load_quad(tokens.k + columns + 16 * c, k[c]);
-                add_products(c, k[c], k_partials);
-            }
-            // A token's output is summed a turn late, so that its shuffles overlap other work.
-            const float last_output = spoken_sum(q_partials, lane);
-            float delta[ROWS];
-            DF_UNROLL
-            for (int r = 0; r < ROWS; r++) {
-                const float v = tokens.v[t * tokens.v_stride + row_of(lane) + kWarpRows * r];
-                delta[r] = gdn_delta(beta, v, decay, row_sum(k_partials[r]));
-            }
-            DF_UNROLL
-            for (int c = 0; c < CHUNKS; c++) {
-                float q[4];
-                load_quad(tokens.q + columns + 16 * c, q);
-                update(c, decay, delta, k[c]);
-                add_products(c, q, q_partials);
-            }
-            warp_barrier(); // an output may replace the v that other lanes have read
-            if (speaks && t > first) {
-                sink.output(t - 1, last_output);
-            }
-            if (speaks) {
-                sink.delta(t, part_of(lane) == 0 ? delta[0] : delta[ROWS - 1]);
-            }
-        }
-        const float output = spoken_sum(q_partials, lane);
-        warp_barrier();
-        if (speaks) {
-            sink.output(end - 1, output);
+    // What a lane needs of a token besides q.
+    struct Token {
+        float k[CHUNKS][4];
+        float v[ROWS];
+        float decay, beta;
+    };
+
+    // `at` is the lane's view of one token.
+    static DF_KERNEL_FN void load_scalars(DF_SHARED const float *shared, StagedTokens at,
+                                          DF_LOCAL Token &token) {
+        token.decay = shared[at.gates];
+        token.beta = shared[at.gates + 1];
+        DF_UNROLL
+        for (int r = 0; r < ROWS; r++) {
+            token.v[r] = shared[at.v + kWarpRows * r];
         }
     }
 
-    // Runs a sequence's tokens `origin` to `limit - 1`, which are staged, and writes the
-    // state at the stops among them. `row` is the warp's first.
-    template <class Sink>
+    static DF_KERNEL_FN void load_token(DF_SHARED const float *shared, StagedTokens at,
+                                        DF_LOCAL Token &token) {
+        DF_UNROLL
+        for (int c = 0; c < CHUNKS; c++) {
+            load_quad(shared + at.k + 16 * c, token.k[c]);
+        }
+        load_scalars(shared, at, token);
+    }
+
+    static DF_KERNEL_FN StagedTokens skip_tokens(StagedTokens at, int count) {
+        return {at.q + count * kColumns, at.k + count * kColumns, at.v + count * at.v_stride,
+                at.gates + 2 * count, at.v_stride};
+    }
+
+    // Runs `count` tokens, at least one, and tells the sink each one's delta and output in turn.
+    // READS_AHEAD spends registers to hide the latency of shared memory where few warps run.
+    template <bool READS_AHEAD, class Sink>
+    DF_KERNEL_FN void advance(DF_SHARED const float *shared, StagedTokens at, int count, int lane,
+                              DF_LOCAL Sink &sink) {
+        const bool speaks = part_of(lane) < ROWS;
+        at = {at.q + 4 * part_of(lane), at.k + 4 * part_of(lane), at.v + row_of(lane), at.gates,
+              at.v_stride};
+        float q_partials[ROWS][4] = {};
+        Token token;
+        if (READS_AHEAD) {
+            load_token(shared, at, token);
+        }
+        int done = 0;
+        DF_NO_UNROLL
+        do {
+            if (!READS_AHEAD) {
+                load_token(shared, at, token);
+            }
+            // A token's output is summed a turn late, so that its shuffles overlap other work.
+            const float last_output = spoken_sum(q_partials, lane);
+            float k_partials[ROWS][4];
+            DF_UNROLL
+            for (int c = 0; c < CHUNKS; c++) {
+                add_products(c, token.k[c], k_partials);
+            }
+            float delta[ROWS];
+            DF_UNROLL
+            for (int r = 0; r < ROWS; r++) {
+                delta[r] = gdn_delta(token.beta, token.v[r], token.decay, row_sum(k_partials[r]));
+            }
+            const StagedTokens next = skip_tokens(at, !READS_AHEAD || done + 1 < count ? 1 : 0);
+            DF_UNROLL
+            for (int c = 0; c < CHUNKS; c++) {
+                float q[4];
+                load_quad(shared + at.q + 16 * c, q);
+                update(c, token.decay, delta, token.k[c]);
+                if (READS_AHEAD) {
+                    load_quad(shared + next.k + 16 * c, token.k[c]);
+                }
+                add_products(c, q, q_partials);
+            }
+            if (READS_AHEAD) {
+                load_scalars(shared, next, token);
+            }
+            warp_barrier(); // an output may replace the v that other lanes have read
+            sink.output(speaks, done > 0, last_output);
+            sink.delta(speaks, part_of(lane) == 0 ? delta[0] : delta[ROWS - 1]);
+            at = next;
+        } while (++done < count);
+        sink.output(speaks, true, spoken_sum(q_partials, lane));
+    }
+
+    // Runs a sequence's tokens `done` to `limit - 1`, which are staged, and writes the state at the
+    // stops among them. `pooled` is where the rows are in slot 0.
+    template <bool READS_AHEAD, class Sink>
     DF_KERNEL_FN void advance_through_stops(DF_LOCAL const df_job &job, df_sequence sequence,
-                                            DF_LOCAL df_stop_walk &walk, int head, int row,
-                                            bool aligned, StagedTokens tokens, int origin,
-                                            int limit, int lane, Sink sink) {
-        int done = origin;
+                                            DF_LOCAL df_stop_walk &walk, StoredRows pooled,
+                                            DF_SHARED const float *shared, StagedTokens tokens,
+                                            int done, int limit, int lane, Sink sink) {
         DF_NO_UNROLL
         for (;;) {
             const df_stop stop = df_next_stop(&job.batch, sequence, &walk, limit);
             if (stop.tokens > done) {
-                advance(tokens, done - origin, stop.tokens - origin, lane, sink);
+                advance<READS_AHEAD>(shared, tokens, stop.tokens - done, lane, sink);
+                tokens = skip_tokens(tokens, stop.tokens - done);
                 done = stop.tokens;
             }
             if (stop.slot < 0) {
                 return;
             }
-            store(rows_in_slot(job, aligned, stop.slot, head, row), job.key_size, lane);
+            store(in_slot(job, pooled, stop.slot), job.key_size);
         }
     }
 };

@@ -95,7 +95,7 @@ DF_INLINE void step_rows_of(const int64_t key_size, head_tile *tile, int32_t t, 
 
 /* Token t on the 16 rows from `row` on. `to` may be `from`. */
 static void step_rows(head_tile *tile, int32_t t, int32_t row, state_rows from, state_rows to) {
-    if (VF_REGISTERS && tile->key_size == TUNED_KEY_SIZE) {
+    if (VF_REGISTERS > 0 && tile->key_size == TUNED_KEY_SIZE) {
         step_rows_of(TUNED_KEY_SIZE, tile, t, row, from, to);
     } else {
         step_rows_of(tile->key_size, tile, t, row, from, to);
@@ -229,7 +229,7 @@ DF_INLINE void advance_panel_of(const int32_t n, const int64_t key_size, head_ti
 static void advance_panel(head_tile *tile, state_panel panel, int32_t first, int32_t end) {
     if (panel.rows < PANEL_ROWS) {
         advance_panel_of(1, tile->key_size, tile, panel, first, end);
-    } else if (VF_REGISTERS && tile->key_size == TUNED_KEY_SIZE) {
+    } else if (VF_REGISTERS > 0 && tile->key_size == TUNED_KEY_SIZE) {
         advance_panel_of(PANEL_VECTORS, TUNED_KEY_SIZE, tile, panel, first, end);
     } else {
         advance_panel_of(PANEL_VECTORS, tile->key_size, tile, panel, first, end);

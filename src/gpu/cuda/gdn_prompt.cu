@@ -15,15 +15,15 @@ __global__ __launch_bounds__(kThreads, 2) void scan(const __grid_constant__ df_j
 }
 
 template <int N, int FORM>
-__global__ __launch_bounds__(kThreads) void pre(const __grid_constant__ df_job job,
-                                                const __grid_constant__ df_prompt_pass pass) {
+__global__ __launch_bounds__(kThreads, FORM == DF_FORM_ANY ? 2 : 5) void pre(
+    const __grid_constant__ df_job job, const __grid_constant__ df_prompt_pass pass) {
     gdn_pre<N>(job_in_form<FORM>(job), pass, here());
 }
 
-template <int PIECES, int FORM>
+template <int N, int FORM>
 __global__ __launch_bounds__(kThreads) void post(const __grid_constant__ df_job job,
                                                  const __grid_constant__ df_prompt_pass pass) {
-    gdn_post<PIECES>(job_in_form<FORM>(job), pass, here());
+    gdn_post<N>(job_in_form<FORM>(job), pass, here());
 }
 
 __global__ __launch_bounds__(kThreads) void histories(const __grid_constant__ df_job job,
@@ -41,10 +41,10 @@ Kernel pres[] = {{"pre", pre<4, DF_FORM_ANY>},
                  {"pre 16-bit", pre<4, DF_FORM_16_BIT>},
                  {"pre f32", pre<4, DF_FORM_F32>},
                  {"pre wide", pre<8, DF_FORM_ANY>}};
-Kernel posts[] = {{"post", post<1, DF_FORM_ANY>},
-                  {"post 16-bit", post<1, DF_FORM_16_BIT>},
-                  {"post f32", post<1, DF_FORM_F32>},
-                  {"post wide", post<2, DF_FORM_ANY>}};
+Kernel posts[] = {{"post", post<4, DF_FORM_ANY>},
+                  {"post 16-bit", post<4, DF_FORM_16_BIT>},
+                  {"post f32", post<4, DF_FORM_F32>},
+                  {"post wide", post<8, DF_FORM_ANY>}};
 Kernel histories_kernel("histories", histories);
 
 } // namespace

@@ -16,7 +16,7 @@ __launch_bounds__(DF_WINDOW_WARPS *DF_WARP, FORM == DF_FORM_ANY ? 1 : 2) void wi
     const __grid_constant__ df_window_geometry given_geometry) {
     df_job job = job_in_form<FORM>(given_job);
     df_window_geometry geometry = given_geometry;
-    fix_window<FORM, ROWS>(job, geometry);
+    fix_window<CHUNKS, ROWS, FORM>(job, geometry);
     gdn_window<CHUNKS, ROWS>(job, geometry, here(), dynamic_shared());
 }
 

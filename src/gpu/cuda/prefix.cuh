@@ -102,6 +102,41 @@ DF_KERNEL_FN uint32_t shared_offset(const void *shared) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
+// Accesses with no branch. A branch on the lane is slow in itself, and inside a loop it makes the
+// compiler guard each of the loop's shuffles, across which nothing is scheduled.
+#define DF_PTX_IF(instruction) "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p " instruction "; }"
+
+// `bytes` is 2 or 4, and known at compile time.
+DF_KERNEL_FN void load_bits_if(bool condition, const void *global, int bytes, uint32_t &bits) {
+    const int flag = condition ? 1 : 0;
+    if (bytes == 4) {
+        asm volatile(DF_PTX_IF("ld.global.u32 %0, [%1]") : "+r"(bits) : "l"(global), "r"(flag));
+    } else {
+        asm volatile(DF_PTX_IF("ld.global.u16 %0, [%1]") : "+r"(bits) : "l"(global), "r"(flag));
+    }
+}
+
+DF_KERNEL_FN void store_bits_if(bool condition, void *global, int bytes, uint32_t bits) {
+    const int flag = condition ? 1 : 0;
+    if (bytes == 4) {
+        asm volatile(DF_PTX_IF("st.global.u32 [%0], %1")::"l"(global), "r"(bits), "r"(flag)
+                     : "memory");
+    } else {
+        asm volatile(DF_PTX_IF("st.global.u16 [%0], %1")::"l"(global), "r"(bits), "r"(flag)
+                     : "memory");
+    }
+}
+
+DF_KERNEL_FN void store_global_if(bool condition, float *global, float x) {
+    store_bits_if(condition, global, 4, f32_bits(x));
+}
+
+DF_KERNEL_FN void store_shared_if(bool condition, float *shared, float x) {
+    asm volatile(DF_PTX_IF("st.shared.f32 [%0], %1")::"r"(shared_offset(shared)), "f"(x),
+                 "r"(condition ? 1 : 0)
+                 : "memory");
+}
+
 // Copies to shared memory that are complete, for this thread, after wait_for_copies.
 DF_KERNEL_FN void start_copy_16(float *shared, const float *global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_offset(shared)),
@@ -160,6 +195,16 @@ DF_KERNEL_FN void wait_for_earlier_kernels() {
     DF_SM90_PTX("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// The same, with the work before it really done first. The assembler moves the wait to the top of
+// its block, so it gets a loop, which runs once, to itself.
+DF_KERNEL_FN void wait_after_setup() {
+    DF_SM90_PTX(
+        "{ .reg .pred p; .reg .u32 depth; again: .pragma \"nounroll\";"
+        "griddepcontrol.wait; mov.u32 depth, %ntid.z; setp.eq.u32 p, depth, 0; @p bra again; }"
+        "griddepcontrol.launch_dependents;" ::
+            : "memory");
+}
+
 // Arrive, then wait: a barrier over all threads of a cluster, which orders their memory accesses.
 DF_KERNEL_FN void cluster_arrive() { DF_SM90_PTX("barrier.cluster.arrive;" ::: "memory"); }
 DF_KERNEL_FN void cluster_wait() { DF_SM90_PTX("barrier.cluster.wait;" ::: "memory"); }
@@ -176,24 +221,32 @@ DF_KERNEL_FN float *in_cluster_block(float *shared, [[maybe_unused]] int rank) {
 
 // A mailbox is 8 aligned bytes of shared memory that count what other blocks of the cluster have
 // sent, so the exchange needs no fence. One thread opens it before the cluster checks in.
-DF_KERNEL_FN void open_mailbox([[maybe_unused]] float *mailbox, [[maybe_unused]] int bytes) {
-    DF_SM90_PTX("mbarrier.init.shared::cta.b64 [%0], 1;"
-                "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                "fence.mbarrier_init.release.cluster;" ::"r"(shared_offset(mailbox)),
-                "r"(bytes)
+DF_KERNEL_FN void open_mailbox([[maybe_unused]] float *mailbox) {
+    DF_SM90_PTX("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                    shared_offset(mailbox))
                 : "memory");
 }
 
-// Copies a float of this block's shared memory to the same place in block `rank`.
-DF_KERNEL_FN void send_to_block([[maybe_unused]] const float *shared,
-                                [[maybe_unused]] float *mailbox, [[maybe_unused]] int rank) {
+// Once, by one thread.
+DF_KERNEL_FN void expect_mail([[maybe_unused]] float *mailbox, [[maybe_unused]] int bytes) {
     DF_SM90_PTX(
-        "{ .reg .u32 to, box;"
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_offset(mailbox)),
+        "r"(bytes)
+        : "memory");
+}
+
+// Copies a float of this block's shared memory to the same place in block `rank`.
+DF_KERNEL_FN void send_to_block_if([[maybe_unused]] bool condition,
+                                   [[maybe_unused]] const float *shared,
+                                   [[maybe_unused]] float *mailbox, [[maybe_unused]] int rank) {
+    DF_SM90_PTX(
+        "{ .reg .u32 to, box, bits; .reg .pred p; setp.ne.u32 p, %3, 0;"
         "mapa.shared::cluster.u32 to, %0, %2;"
         "mapa.shared::cluster.u32 box, %1, %2;"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [box]; }" ::"r"(
+        "mov.b32 bits, 0; @p ld.shared.b32 bits, [%0];"
+        "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], bits, [box]; }" ::"r"(
             shared_offset(shared)),
-        "r"(shared_offset(mailbox)), "r"(rank), "r"(f32_bits(*shared))
+        "r"(shared_offset(mailbox)), "r"(rank), "r"(static_cast<int>(condition))
         : "memory");
 }
 
