@@ -319,9 +319,15 @@ typedef struct df_gdn_delta_args {
     df_gdn_features features;
     /* [T][Hv]: log g, at most 0, which is FLA's `g`. Give it or features.decay_factor, not both. */
     df_matrix log_decay;
+    /* [Hv], both or neither. With them log_decay holds a, and g is made as in the pre stage. */
+    df_vector a_log, dt_bias;
+    bool beta_is_logit; /* features.beta holds b, and beta is made as in the pre stage */
     bool normalize_qk; /* first divide q and k by sqrt(sum of squares + 1e-6) */
     float q_scale;     /* then multiply q by this; 0: 1 */
     df_states states;
+    /* Optional: a pool laid out like `states`, and apart from it, that sequences start from. Then
+     * `states` is only written, and a slot that commits no token stays as it was. */
+    const float *initial_states;
     df_matrix o; /* [T][Hv V], output */
 } df_gdn_delta_args;
 

@@ -69,8 +69,8 @@ static df_status select_layer(df_job *job, const df_cache *cache, const cache_la
     float *states = (float *)cache->memory + layout->cursors + layer * layout->layer;
     float *ring = states + layout->states;
     job->batch.slot_count = cache->slots;
-    job->states = (df_job_states){states, layout->slot, (int64_t)job->value_size * job->key_size,
-                                  job->key_size, 1};
+    job->states = (df_job_states){
+        states, layout->slot, (int64_t)job->value_size * job->key_size, job->key_size, 1, states};
     job->histories = (df_job_histories){df_f32_tensor(ring, df_job_channels(job)),
                                         layout->slot * (int64_t)sizeof(float), layout->ring_rows};
     job->journal = (df_job_journal){.cursors = cache->memory,

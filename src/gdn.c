@@ -47,6 +47,35 @@ df_status df_gdn_pre(const df_context *context, const df_gdn_pre_args *args) {
     return job.batch.tokens == 0 ? DF_OK : df_gdn_device_of(context)->pre(context, &job);
 }
 
+static df_status set_raw_gates(df_job *job, const df_gdn_delta_args *args) {
+    job->makes_beta = args->beta_is_logit;
+    job->makes_decay = args->a_log.data || args->dt_bias.data;
+    if (!job->makes_decay) {
+        return DF_OK;
+    }
+    DF_REQUIRE(job->batch.tokens == 0 || job->decay_is_log, "a_log and dt_bias need log_decay");
+    job->weights.decay_is_a_log = true;
+    DF_TRY(df_check_vector("a_log", args->a_log, job->value_heads, &job->weights.decay));
+    return df_check_vector("dt_bias", args->dt_bias, job->value_heads, &job->weights.dt_bias);
+}
+
+static df_status set_initial_states(df_job *job, const df_gdn_delta_args *args) {
+    if (!args->initial_states) {
+        return DF_OK;
+    }
+    DF_TRY(df_check_pointer("initial_states", args->initial_states, sizeof(float)));
+    const df_job_states *states = &job->states;
+    const int64_t floats = df_state_offset(job, args->states.slots - 1, job->value_heads - 1) +
+                           (job->value_size - 1) * states->value_stride +
+                           (job->key_size - 1) * states->key_stride + 1;
+    job->states.initial = (float *)args->initial_states;
+    const df_region regions[] = {
+        df_region_of("initial_states", df_f32_tensor(states->initial, 0), 1, floats),
+        df_region_of("states", df_f32_tensor(states->data, 0), 1, floats),
+        df_region_of("o", job->output, job->batch.tokens, df_job_width(job))};
+    return df_check_apart(regions, 1, job->batch.tokens > 0 ? 3 : 2);
+}
+
 df_status df_gdn_delta(const df_context *context, const df_gdn_delta_args *args) {
     DF_TRY(df_check_context(context));
     DF_REQUIRE(args, "args is NULL");
@@ -66,6 +95,8 @@ df_status df_gdn_delta(const df_context *context, const df_gdn_delta_args *args)
     DF_TRY(df_job_set_features(&job, &features, false));
     DF_TRY(df_job_set_states(&job, &args->states));
     DF_TRY(df_check_output("o", args->o, job.batch.tokens, df_job_width(&job), &job.output));
+    DF_TRY(set_raw_gates(&job, args));
+    DF_TRY(set_initial_states(&job, args));
     return df_job_run(context, &job);
 }
 

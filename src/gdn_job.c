@@ -120,7 +120,7 @@ df_status df_job_set_pre(df_job *job, const df_gdn_weights *weights, df_matrix q
     for (int32_t input = DF_K; tokens > 0 && input <= DF_V; input++) {
         job->inputs[input] = df_tensor_at(job->inputs[DF_Q], 0, df_strip_of(job, input, 0).channel);
     }
-    job->has_pre = true;
+    job->has_pre = job->makes_decay = job->makes_beta = true;
     job->normalize_qk = true;
     return DF_OK;
 }
@@ -175,9 +175,12 @@ df_status df_job_set_states(df_job *job, const df_states *states) {
         DF_TRY(df_check_axes("states", &axes[i], 1, false));
     }
     DF_TRY(df_check_axes("states", axes, 4, true));
-    job->states =
-        (df_job_states){states->data, axes[3].stride, axes[2].stride,
-                        values_first ? axes[1].stride : 1, values_first ? 1 : axes[1].stride};
+    job->states = (df_job_states){states->data,
+                                  axes[3].stride,
+                                  axes[2].stride,
+                                  values_first ? axes[1].stride : 1,
+                                  values_first ? 1 : axes[1].stride,
+                                  states->data};
     return DF_OK;
 }
 

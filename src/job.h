@@ -37,6 +37,7 @@ typedef struct df_job_batch {
 typedef struct df_job_states {
     DF_GLOBAL float *data;
     int64_t slot_stride, head_stride, value_stride, key_stride;
+    DF_GLOBAL float *initial; /* where sequences start from: data, or a pool that is only read */
 } df_job_states;
 
 /* A ring of `ring_rows` rows a slot. Outside a cache it has 3 and never turns. */
@@ -65,6 +66,8 @@ typedef struct df_job {
     bool has_pre;      /* convolve, and make decay and beta from a and b */
     bool normalize_qk; /* always with has_pre */
     bool decay_is_log; /* without has_pre */
+    bool makes_decay;  /* from a; always with has_pre */
+    bool makes_beta;   /* from b; always with has_pre */
     bool has_post;
     float q_scale, inverse_value_size;
 
@@ -136,9 +139,17 @@ DF_INLINE df_strip df_strip_at(DF_LOCAL const df_job *job, int32_t index) {
     return df_strip_of(job, input, index - input * job->key_heads);
 }
 
+DF_INLINE int64_t df_state_offset(DF_LOCAL const df_job *job, int32_t slot, int32_t head) {
+    return (uint32_t)slot * job->states.slot_stride + (uint32_t)head * job->states.head_stride;
+}
+
 DF_INLINE DF_GLOBAL float *df_state_of(DF_LOCAL const df_job *job, int32_t slot, int32_t head) {
-    return job->states.data + (uint32_t)slot * job->states.slot_stride +
-           (uint32_t)head * job->states.head_stride;
+    return job->states.data + df_state_offset(job, slot, head);
+}
+
+DF_INLINE DF_GLOBAL float *df_initial_state_of(DF_LOCAL const df_job *job, int32_t slot,
+                                               int32_t head) {
+    return job->states.initial + df_state_offset(job, slot, head);
 }
 
 /* Element `column` of a row of a prepared plane. */

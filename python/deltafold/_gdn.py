@@ -148,6 +148,10 @@ def gdn_delta(
     head_order: HeadOrder = "grouped",
     normalize_qk: bool = False,
     q_scale: float = 1.0,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    beta_is_logit: bool = False,
+    initial_state: Tensor | None = None,
     out: Tensor | None = None,
     **options: Unpack[BatchOptions],
 ) -> Tensor:
@@ -157,15 +161,20 @@ def gdn_delta(
         decay_factor: g itself, in [0, 1]; or None, with its logarithm (FLA's `g`) as `log_decay`.
         normalize_qk: first divide each head of q and k by its length.
         q_scale: then multiply q by this.
+        A_log, dt_bias: [Hv]. With them `log_decay` holds a, and g is made as in `gdn_pre`.
+        beta_is_logit: `beta` holds b, and beta is made as in `gdn_pre`.
+        initial_state: a pool with the strides of `state` to start from; `state` is only written.
     """
     _, value_heads, value_size, key_size = require_tensor("state", state, 4).shape
     key_heads = require_tensor("q", q, 2).shape[1] // max(key_size, 1)
     if not abs(q_scale) >= torch.finfo(torch.float32).tiny:
         raise ValueError(f"q_scale must not be zero in float32, but is {q_scale}")
     shape = GdnShape(key_heads, value_heads, key_size, value_size, head_order).native()
-    inputs = ((q, k, v, decay_factor, beta), log_decay, normalize_qk, q_scale)
+    gates = (log_decay, A_log, dt_bias, beta_is_logit)
+    inputs = (shape, (q, k, v, decay_factor, beta), gates, normalize_qk, q_scale)
     batch = describe_batch(commit, cu_seqlens, slots, **options)
-    return runtime_for(q.device).run(_native.gdn_delta, shape, *inputs, batch, state, out, exact)
+    runtime = runtime_for(q.device)
+    return runtime.run(_native.gdn_delta, *inputs, batch, initial_state, state, out, exact)
 
 
 def gdn_post(

@@ -2,15 +2,15 @@
 #include "gdn_arguments.h"
 #include "module.h"
 
-static df_states read_states(call *self, PyObject *object, df_gdn_shape shape) {
+static df_states read_states(call *self, const char *name, PyObject *object, df_gdn_shape shape) {
     extent expected = {4, {ANY_SIZE, shape.value_heads, shape.value_size, shape.key_size}};
-    tensor pool = read_floats(self, "state", object, WRITE, expected);
+    tensor pool = read_floats(self, name, object, WRITE, expected);
     if (pool.element != F32) {
-        call_fail(self, PyExc_TypeError, "state must be float32");
+        call_fail(self, PyExc_TypeError, "%s must be float32", name);
     }
     bool keys_packed = pool.stride[3] == 1;
     if (!keys_packed && pool.stride[2] != 1) {
-        call_fail(self, PyExc_ValueError, "state needs a stride of 1 along V or K");
+        call_fail(self, PyExc_ValueError, "%s needs a stride of 1 along V or K", name);
     }
     return (df_states){
         .data = pool.data,
@@ -63,7 +63,7 @@ static PyObject *gdn(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int32_t tokens = 0;
     args.io = read_io(&self, io, shape, &tokens, &y);
     args.batch = read_batch(&self, batch, tokens);
-    args.states = read_states(&self, state, shape);
+    args.states = read_states(&self, "state", state, shape);
     args.histories = read_histories(&self, history, shape);
     reserve_gdn_workspace(&self, &shape, &args.batch);
     RUN(&self, df_gdn(&self.context, &args));
@@ -115,24 +115,56 @@ static PyObject *gdn_pre(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return call_end(&self, Py_None);
 }
 
+static df_vector read_per_head(call *self, const char *name, PyObject *object, df_gdn_shape shape) {
+    if (object == Py_None) {
+        return (df_vector){0};
+    }
+    tensor values = read_floats(self, name, object, READ, (extent){1, {shape.value_heads}});
+    if (values.stride[0] > 1) {
+        call_fail(self, PyExc_TypeError, "%s must be contiguous", name);
+    }
+    return (df_vector){values.data, (df_dtype)values.element};
+}
+
+static const float *read_initial_states(call *self, PyObject *object,
+                                        const df_gdn_delta_args *args) {
+    if (object == Py_None) {
+        return NULL;
+    }
+    df_states initial = read_states(self, "initial_state", object, args->shape);
+    const df_states *states = &args->states;
+    if (initial.slots != states->slots || initial.layout != states->layout ||
+        initial.slot_stride != states->slot_stride || initial.head_stride != states->head_stride ||
+        initial.row_stride != states->row_stride) {
+        call_fail(self, PyExc_ValueError, "initial_state must have the shape and strides of state");
+    }
+    return initial.data;
+}
+
 static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *frame;
     PyObject *shape;
     PyObject *log_decay;
+    PyObject *a_log;
+    PyObject *dt_bias;
+    PyObject *initial_state;
     PyObject *batch;
     PyObject *state;
     PyObject *o;
     feature_objects in;
     df_gdn_delta_args args = {0};
+    int beta_is_logit;
     int normalize_qk;
     int exact;
-    if (!PyArg_ParseTuple(arguments, "OO(OOOOO)OpfOOOp", &frame, &shape, &in.q, &in.k, &in.v,
-                          &in.decay_factor, &in.beta, &log_decay, &normalize_qk, &args.q_scale,
-                          &batch, &state, &o, &exact)) {
+    if (!PyArg_ParseTuple(arguments, "OO(OOOOO)(OOOp)pfOOOOp", &frame, &shape, &in.q, &in.k, &in.v,
+                          &in.decay_factor, &in.beta, &log_decay, &a_log, &dt_bias, &beta_is_logit,
+                          &normalize_qk, &args.q_scale, &batch, &initial_state, &state, &o,
+                          &exact)) {
         return NULL;
     }
     call self = call_begin(frame);
     self.context.exact = exact;
+    args.beta_is_logit = beta_is_logit;
     args.normalize_qk = normalize_qk;
     args.shape = read_shape(&self, shape);
     int32_t tokens = 0;
@@ -143,7 +175,10 @@ static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
             read_matrix(&self, "log_decay", log_decay, READ, tokens, args.shape.value_heads);
     }
     args.batch = read_batch(&self, batch, tokens);
-    args.states = read_states(&self, state, args.shape);
+    args.a_log = read_per_head(&self, "A_log", a_log, args.shape);
+    args.dt_bias = read_per_head(&self, "dt_bias", dt_bias, args.shape);
+    args.states = read_states(&self, "state", state, args.shape);
+    args.initial_states = read_initial_states(&self, initial_state, &args);
     args.o = read_output(&self, "out", &o, in.v, tokens, value_width(args.shape));
     reserve_gdn_workspace(&self, &args.shape, &args.batch);
     RUN(&self, df_gdn_delta(&self.context, &args));

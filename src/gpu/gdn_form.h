@@ -22,7 +22,15 @@ template <int FORM> DF_KERNEL_FN df_job job_in_form(df_job job) {
     }
     const bool is_f32 = (FORM & DF_FORM_F32) != 0;
     job.key_size = job.value_size = DF_TUNED_HEAD_SIZE;
-    job.has_pre = job.normalize_qk = job.has_post = true;
+    job.has_pre = job.has_post = (FORM & DF_FORM_DELTA) == 0;
+    if (job.has_pre) {
+        job.normalize_qk = job.makes_decay = job.makes_beta = true;
+        job.states.initial = job.states.data;
+    } else {
+        fix_packed(job.inputs[DF_K], is_f32);
+        fix_packed(job.inputs[DF_V], is_f32);
+        job.prepared = nullptr;
+    }
     fix_packed(job.inputs[DF_Q], is_f32);
     fix_packed(job.z, is_f32);
     fix_packed(job.output, is_f32);

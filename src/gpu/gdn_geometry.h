@@ -30,12 +30,13 @@ enum {
 enum { DF_FOR_EACH_TILING(DF_TILING_NAME) DF_TILINGS };
 
 /* See gdn_form.h. A tuned form is the whole layer on 128 x 128 heads, with qkv, z and y packed
- * along their rows and all of one width. */
+ * along their rows and all of one width; or with DF_FORM_DELTA the delta rule alone, likewise. */
 enum {
     DF_FORM_ANY = 0,
     DF_FORM_16_BIT = 1,
     DF_FORM_F32 = 2,
     DF_FORM_VERIFY = 4,
+    DF_FORM_DELTA = 8, /* for windows of 16-bit tensors */
     DF_TUNED_HEAD_SIZE = 128
 };
 

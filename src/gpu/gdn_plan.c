@@ -120,7 +120,19 @@ static void share_out_heads(const df_gpu *gpu, const df_job *job, df_window_geom
     }
 }
 
+static int32_t delta_window_form(const df_job *job) {
+    bool fits = job->key_size == DF_TUNED_HEAD_SIZE && job->value_size == DF_TUNED_HEAD_SIZE &&
+                job->batch.checkpoints == 0 && is_packed_as(job->output, 2);
+    for (int32_t input = DF_Q; input <= DF_V; input++) {
+        fits &= is_packed_as(job->inputs[input], 2);
+    }
+    return fits ? DF_FORM_16_BIT | DF_FORM_DELTA : DF_FORM_ANY;
+}
+
 static int32_t window_form(const df_job *job) {
+    if (!job->has_pre) {
+        return delta_window_form(job);
+    }
     const int32_t form = form_of(job);
     if (form != DF_FORM_ANY && job->journal.verifies) {
         return form | DF_FORM_VERIFY;

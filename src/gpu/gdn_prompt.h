@@ -208,7 +208,8 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
         start_stage(0, sequence.begin + first, df_min(end - first, pass.stage_tokens));
         State<CHUNKS, ROWS> state;
         const StoredRows pooled = pooled_rows(job, pass.states_are_aligned, head, row, lane);
-        state.load(first > 0 ? carried(pass.carry_in, row) : in_slot(job, pooled, sequence.slot),
+        state.load(first > 0 ? carried(pass.carry_in, row)
+                             : in_initial_slot(job, pooled, sequence.slot),
                    job.key_size, !has_rows || (first == 0 && sequence.fresh));
         df_stop_walk walk = df_walk_stops(&job.batch, sequence, first);
         DF_NO_UNROLL

@@ -230,7 +230,7 @@ struct Gates {
 DF_KERNEL_FN GateBits fetch_gates(DF_LOCAL const df_job &job, int row, int head) {
     GateBits bits = {fetch_column(df_tensor_at(job.inputs[DF_A], uint32_t(row), 0), head),
                      fetch_column(df_tensor_at(job.inputs[DF_B], uint32_t(row), 0), head), 0, 0};
-    if (job.has_pre) {
+    if (job.makes_decay) {
         bits.decay_weight = fetch_column(job.weights.decay, head);
         bits.dt_bias = fetch_column(job.weights.dt_bias, head);
     }
@@ -239,12 +239,14 @@ DF_KERNEL_FN GateBits fetch_gates(DF_LOCAL const df_job &job, int row, int head)
 
 DF_KERNEL_FN Gates prepare_gates(DF_LOCAL const df_job &job, GateBits bits) {
     Gates gates = {widen(bits.a, job.inputs[DF_A].type), widen(bits.b, job.inputs[DF_B].type)};
-    if (job.has_pre) {
+    if (job.makes_decay) {
         gates.decay = gdn_decay(&job, gates.decay, widen(bits.decay_weight, job.weights.decay.type),
                                 widen(bits.dt_bias, job.weights.dt_bias.type));
-        gates.beta = vf_sigmoid(gates.beta);
     } else if (job.decay_is_log) {
         gates.decay = vf_exp(gates.decay);
+    }
+    if (job.makes_beta) {
+        gates.beta = vf_sigmoid(gates.beta);
     }
     return gates;
 }

@@ -51,6 +51,12 @@ DF_KERNEL_FN StoredRows in_slot(DF_LOCAL const df_job &job, StoredRows rows, int
     return rows;
 }
 
+// Where a sequence starts from.
+DF_KERNEL_FN StoredRows in_initial_slot(DF_LOCAL const df_job &job, StoredRows rows, int slot) {
+    rows.data = job.states.initial + (rows.data - job.states.data);
+    return in_slot(job, rows, slot);
+}
+
 DF_KERNEL_FN void load_quad(DF_SHARED const float *from, DF_LOCAL float (&x)[4]) {
     const float4 quad = *reinterpret_cast<DF_SHARED const float4 *>(from);
     x[0] = quad.x;

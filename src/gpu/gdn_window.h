@@ -34,7 +34,7 @@ DF_KERNEL_FN void prepare_split_head(DF_LOCAL const WindowBlock<CHUNKS, 1> &bloc
         block.stage_pending(0, 1);
     }
     block_barrier();
-    state.load(in_slot(job, pooled, sequence.slot), job.key_size,
+    state.load(in_initial_slot(job, pooled, sequence.slot), job.key_size,
                sequence.fresh || block.warp * kWarpRows >= block.geometry.block_rows);
     if (has_run) {
         block.stage_run(views, run, bits, block.staged(strip.input));
@@ -227,7 +227,7 @@ DF_KERNEL_FN void run_whole_heads(DF_LOCAL WindowBlock<CHUNKS, ROWS> &block) {
             const StoredRows pooled = pooled_rows(job, geometry.states_are_aligned,
                                                   block.head_of(member), row, block.lane);
             State<CHUNKS, ROWS> state;
-            state.load(in_slot(job, pooled, block.sequence.slot), job.key_size,
+            state.load(in_initial_slot(job, pooled, block.sequence.slot), job.key_size,
                        block.sequence.fresh);
             if (geometry.has_multiprocessor && member + 1 < block.members &&
                 !block.sequence.fresh) {

@@ -86,7 +86,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     DF_KERNEL_FN void prefetch_state(int slot, int member) const {
         const int row = warp * kRowsAWarp;
         if (geometry.states_are_packed && row < geometry.block_rows) {
-            prefetch_range(df_state_of(&job, slot, head_of(member)) +
+            prefetch_range(df_initial_state_of(&job, slot, head_of(member)) +
                                (first_row + row) * job.key_size,
                            kRowsAWarp * job.key_size * 4, lane);
         }

@@ -111,6 +111,36 @@ static void check_delta_options(Check *check, df_gdn_shape shape, int32_t tokens
     end_case(check);
 }
 
+/* Raw gates and a pool to start from give the bits of pre's gates and of working in place. */
+static void check_raw_gates_and_initial_states(Check *check, df_gdn_shape shape, int32_t tokens,
+                                               const Layout *layout) {
+    begin_case(check, "raw gates, %s, %d tokens, %s", shape_text(&shape).text, tokens,
+               layout->name);
+    Problem problem = random_problem(&check->random, shape, DF_F32, tokens, 1);
+    Stages stages = place_stages(check->device, &problem, layout);
+    const Stages start = place_stages(check->device, &problem, layout);
+    const df_context *context = &stages.placed.context;
+    expect_ok(check, context, df_gdn_pre(context, &stages.pre));
+    const float *want = run_delta(check, &stages, &problem, &stages.delta);
+    const float *want_states = tensor_read(&stages.placed.states, NULL);
+
+    df_gdn_delta_args args = stages.delta;
+    args.features.decay_factor = (df_matrix){0};
+    args.log_decay = stages.pre.a;
+    args.a_log = stages.pre.weights.a_log;
+    args.dt_bias = stages.pre.weights.dt_bias;
+    args.features.beta = stages.pre.b;
+    args.beta_is_logit = true;
+    args.initial_states = start.delta.states.data;
+    tensor_write(&stages.placed.states, NULL);
+    tensor_write(&stages.o, NULL);
+    expect_ok(check, context, df_gdn_delta(context, &args));
+    expect_tensor(check, "o", &stages.o, want);
+    expect_tensor(check, "states", &stages.placed.states, want_states);
+    expect_tensor(check, "initial_states", &start.placed.states, problem.pool.states);
+    end_case(check);
+}
+
 /* 16-bit features and o are the f32 ones, rounded once. */
 static void check_narrow_features(Check *check, df_dtype dtype, int32_t tokens) {
     begin_case(check, "%s features, %d tokens", dtype_name(dtype), tokens);
@@ -175,6 +205,8 @@ void check_stages(Check *check) {
     }
     check_delta_options(check, tiny_shape, 3);
     check_delta_options(check, check->quick ? tiny_shape : small_shape, 40);
+    check_raw_gates_and_initial_states(check, small_shape, 1, &packed_layout);
+    check_raw_gates_and_initial_states(check, tiny_shape, 40, &strided);
     check_narrow_features(check, DF_BF16, 4);
     if (!check->quick) {
         check_delta_options(check, small_shape, 1);

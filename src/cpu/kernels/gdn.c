@@ -77,7 +77,7 @@ static void prefetch_work(const df_job *job, const head_work *work, bool with_ke
         }
     }
     if (span->first == 0 && !span->sequence.fresh) {
-        prefetch_add(ahead, df_state_of(job, span->sequence.slot, work->head),
+        prefetch_add(ahead, df_initial_state_of(job, span->sequence.slot, work->head),
                      job->value_size * row_bytes);
     }
     for (int32_t t = 0; t < span->count; t++) {
@@ -97,7 +97,8 @@ static state_rows starting_rows(const df_job *job, const head_work *work, int32_
         memset(spare, 0, sizeof(float) * rows * job->key_size);
         return (state_rows){spare, job->key_size};
     }
-    float *stored = df_state_of(job, sequence->slot, work->head) + row * job->states.value_stride;
+    float *stored =
+        df_initial_state_of(job, sequence->slot, work->head) + row * job->states.value_stride;
     float *current = stored;
     for (int32_t i = 0; i < work->pending.count; i++) {
         float *to = work->writes_back ? stored : spare;

@@ -132,11 +132,13 @@ static void prepare_gates(const df_job *job, const token_span *span, int32_t hea
         decay[t] = load_element(df_tensor_at(job->inputs[DF_A], row, head));
         beta[t] = load_element(df_tensor_at(job->inputs[DF_B], row, head));
     }
-    if (job->has_pre) {
+    if (job->makes_beta) {
+        vf_store(beta, vf_sigmoid(vf_load(beta)));
+    }
+    if (job->makes_decay) {
         const vf weight = vf_splat(load_element(df_tensor_at(job->weights.decay, 0, head)));
         const vf bias = vf_splat(load_element(df_tensor_at(job->weights.dt_bias, 0, head)));
         vf_store(decay, gdn_decay(job, vf_load(decay), weight, bias));
-        vf_store(beta, vf_sigmoid(vf_load(beta)));
     } else if (job->decay_is_log) {
         vf_store(decay, vf_exp(vf_load(decay)));
     }

@@ -12,11 +12,12 @@ namespace df {
 static Kernel kernels[][2] = {DF_TUNED_KERNELS("16-bit", DF_FORM_16_BIT),
                               DF_TUNED_KERNELS("f32", DF_FORM_F32),
                               DF_TUNED_KERNELS("16-bit cached", DF_FORM_16_BIT | DF_FORM_VERIFY),
-                              DF_TUNED_KERNELS("f32 cached", DF_FORM_F32 | DF_FORM_VERIFY)};
+                              DF_TUNED_KERNELS("f32 cached", DF_FORM_F32 | DF_FORM_VERIFY),
+                              DF_TUNED_KERNELS("16-bit delta", DF_FORM_16_BIT | DF_FORM_DELTA)};
 
 Kernel &tuned_window_kernel(int tiling, int form) {
-    return kernels[(form & DF_FORM_F32 ? 1 : 0) + (form & DF_FORM_VERIFY ? 2 : 0)]
-                  [tiling == DF_TILING_128];
+    const int layer_row = (form & DF_FORM_F32 ? 1 : 0) + (form & DF_FORM_VERIFY ? 2 : 0);
+    return kernels[form & DF_FORM_DELTA ? 4 : layer_row][tiling == DF_TILING_128];
 }
 
 } // namespace df
