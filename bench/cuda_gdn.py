@@ -1,6 +1,5 @@
 """The Gated DeltaNet layer on CUDA beside FLA: headline shape, bf16, CUDA graphs, µs a layer."""
 
-import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,17 @@ import torch
 import deltafold as df
 from deltafold import _native
 from deltafold._runtime import runtime_for
-from harness import Row, Timer, graph_timer, medians, parser_for, report, require_agreement
+from harness import (
+    Row,
+    Timer,
+    add_compile_jobs,
+    graph_timer,
+    medians,
+    parser_for,
+    prepare_peer_quickly,
+    report,
+    require_agreement,
+)
 from seeded import HEADLINE, LAYERS, gdn_inputs, gdn_pools, gdn_weights
 
 
@@ -137,16 +146,6 @@ def compile_peer(names: Sequence[str], share: int, shares: int) -> None:
     fla_peer.compile_share(lambda: [layer.peer()() for layer in layers], share, shares)
 
 
-def prepare_peer_quickly(names: Sequence[str], jobs: int) -> None:
-    # Forked before this process touches the GPU, which importing FLA does.
-    with multiprocessing.get_context("fork").Pool(jobs) as pool:
-        compiled = pool.starmap_async(compile_peer, [(names, job, jobs) for job in range(jobs)], 1)
-        import fla_peer
-
-        fla_peer.shorten_autotuning()
-        compiled.get()
-
-
 def main() -> None:
     started = time.monotonic()
     parser = parser_for(__doc__, [*GROUPS, *CASES])
@@ -154,13 +153,11 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--write-back-after", type=int, default=0, help="0: the library's choice")
-    parser.add_argument(
-        "--compile-jobs", type=int, default=0, help="compile FLA in parallel, tune it briefly"
-    )
+    add_compile_jobs(parser)
     options = parser.parse_args()
     names = [name for row in options.rows for name in GROUPS.get(row, [row])]
-    if options.compile_jobs and not options.no_peer:
-        prepare_peer_quickly(names, options.compile_jobs)
+    if (jobs := options.compile_jobs) and not options.no_peer:
+        prepare_peer_quickly(compile_peer, [(names, job, jobs) for job in range(jobs)], jobs)
     rows = []
     with torch.inference_mode():
         for name in names:

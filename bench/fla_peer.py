@@ -102,4 +102,6 @@ def compile_share(work: Callable[[], object], share: int, shares: int) -> None:
         for tuner, configs in tuners.items():
             tuner.configs = [configs[index % len(configs)]]
         work()
+    for tuner, configs in tuners.items():
+        tuner.configs = configs
     torch.cuda.synchronize()

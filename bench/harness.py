@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import platform
 import statistics
 import time
@@ -22,6 +23,24 @@ def parser_for(description: str | None, rows: Iterable[str] = ()) -> argparse.Ar
         parser.add_argument("--rows", nargs="+", choices=names, default=names)
     parser.add_argument("--json", action="store_true")
     return parser
+
+
+def add_compile_jobs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compile-jobs", type=int, default=0, help="compile FLA in parallel, tune it briefly"
+    )
+
+
+def prepare_peer_quickly(
+    compile_task: Callable[..., None], tasks: Iterable[Sequence[object]], jobs: int
+) -> None:
+    # Forked before this process touches the GPU, which importing FLA does.
+    with multiprocessing.get_context("fork").Pool(jobs) as pool:
+        compiled = pool.starmap_async(compile_task, tasks, 1)
+        import fla_peer
+
+        fla_peer.shorten_autotuning()
+        compiled.get()
 
 
 def medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:

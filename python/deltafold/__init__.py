@@ -5,11 +5,12 @@ from typing import TypeVar
 # Before the extension, which then binds to torch's OpenMP runtime and shares its threads.
 import torch
 
-from deltafold import _native
+from deltafold import _native, distributed, ops
 from deltafold._cache import StateCache
 from deltafold._gdn import GdnFeatures, gdn, gdn_delta, gdn_post, gdn_pre
 from deltafold._runtime import check_faults
 from deltafold._weights import GdnShape, GdnWeights
+from deltafold.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 
 __version__ = _native.VERSION
 __all__ = [
@@ -18,10 +19,14 @@ __all__ = [
     "GdnWeights",
     "StateCache",
     "check_faults",
+    "chunk_gated_delta_rule",
+    "distributed",
+    "fused_recurrent_gated_delta_rule",
     "gdn",
     "gdn_delta",
     "gdn_post",
     "gdn_pre",
+    "ops",
     "patch",
 ]
 

@@ -105,7 +105,16 @@ _runtimes: dict[torch.device, Runtime] = {}
 
 
 def runtime_for(device: torch.device) -> Runtime:
-    """The runtime of a tensor's device. The first use of a GPU may not be in a graph capture."""
+    """The runtime of a tensor's device, or under torch.compile one that records operators."""
+    if torch.compiler.is_compiling():
+        from deltafold.ops import TracingRuntime  # which imports this module
+
+        return TracingRuntime(device)
+    return eager_runtime_for(device)
+
+
+def eager_runtime_for(device: torch.device) -> Runtime:
+    """The first use of a GPU may not be in a graph capture."""
     runtime = _runtimes.get(device)
     if runtime is not None:
         return runtime

@@ -25,7 +25,7 @@ def _fingerprint(weights: Sequence[GdnWeights]) -> str:
     return digest.hexdigest()
 
 
-def _metadata(weights: Sequence[GdnWeights]) -> dict[str, str]:
+def metadata(weights: Sequence[GdnWeights]) -> dict[str, str]:
     fields = {
         "format": "deltafold state",
         "format_version": FORMAT_VERSION,
@@ -44,9 +44,13 @@ def _sizes(weights: Sequence[GdnWeights], slots: int) -> list[tuple[int, ...]]:
     ]
 
 
-def allocate(weights: Sequence[GdnWeights], slots: int) -> list[Tensor]:
+def allocate(
+    weights: Sequence[GdnWeights], slots: int, device: torch.device | str = "cpu"
+) -> list[Tensor]:
     """Room for states [slots, layers, Hv, V, K] and histories [slots, layers, 3, C]."""
-    return [torch.empty(size, dtype=torch.float32, device="cpu") for size in _sizes(weights, slots)]
+    return [
+        torch.empty(size, dtype=torch.float32, device=device) for size in _sizes(weights, slots)
+    ]
 
 
 def write(
@@ -55,7 +59,7 @@ def write(
     """Replaces `path` in one step, so that a crash leaves the old file or the new one."""
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
         draft = Path(folder, "state.safetensors")
-        save_file({"states": states, "histories": histories}, draft, _metadata(weights))
+        save_file({"states": states, "histories": histories}, draft, metadata(weights))
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(path)
@@ -66,7 +70,7 @@ def read(path: str | os.PathLike[str], weights: Sequence[GdnWeights]) -> list[Te
     try:
         with safe_open(path, framework="pt") as file:
             found = file.metadata() or {}
-            for name, expected in _metadata(weights).items():
+            for name, expected in metadata(weights).items():
                 if found.get(name) != expected:
                     raise ValueError(
                         f"{path} is not a state of this model: "

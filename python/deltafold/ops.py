@@ -1,0 +1,185 @@
+"""The calls as PyTorch operators, `torch.ops.deltafold.*`, which torch.compile puts in its graphs.
+
+An operator takes the arguments of its function in `_native`, flattened, and writes to tensors that
+it is given. Each kind of argument is described once, as an `_Argument`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from deltafold import _native
+from deltafold._runtime import Runtime, eager_runtime_for
+from deltafold._weights import GdnWeights
+
+
+class _Argument(NamedTuple):
+    schema: str  # its parameters; "!" marks a tensor that is written
+    flatten: Callable[[Any], Sequence[Any]] = lambda value: (value,)
+    # Anyone can call an operator, so this checks whatever `_native` takes on trust.
+    rebuild: Callable[..., Any] = lambda value: value
+
+
+def _tuple(schema: str) -> _Argument:
+    return _Argument(schema, lambda values: values, lambda *values: values)
+
+
+def _refuse_gradients(values: Iterable[object]) -> None:
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values):
+        raise RuntimeError(
+            "a tensor needs gradients, and deltafold is for inference only: "
+            "call it under torch.inference_mode() or torch.no_grad()"
+        )
+
+
+def _flatten_weights(weights: Any) -> Sequence[Any]:
+    shape, conv, a_log, negative_exp, dt_bias, norm, adds_one, eps, gate_number, originals = weights
+    _refuse_gradients(originals)
+    gate = "silu" if gate_number == _native.DF_GATE_SILU else "sigmoid"
+    head_order = "tiled" if shape[4] == _native.DF_HEADS_TILED else "grouped"
+    return (conv, a_log, dt_bias, norm, shape[0], gate, head_order, negative_exp, adds_one, eps)
+
+
+def _rebuild_weights(*values: Any) -> object:
+    names = ("head_order", "negative_exp_A_log", "norm_adds_one", "norm_eps")
+    return GdnWeights(*values[:6], **dict(zip(names, values[6:], strict=True)))._native
+
+
+def _flatten_batch(batch: Any) -> Sequence[Any]:
+    commit = batch[0]
+    commits = (commit, None) if isinstance(commit, (int, torch.SymInt)) else (None, commit)
+    return (*commits, *batch[1:])
+
+
+def _rebuild_batch(commit: int | None, commit_counts: Tensor | None, *others: object) -> object:
+    if commit is not None and commit_counts is not None:
+        raise ValueError("give at most one of commit and commit_counts")
+    return (commit_counts if commit is None else commit, *others)
+
+
+def _rebuild_cache(shape: list[int], counts: list[int], memory: Tensor) -> object:
+    if memory.dtype != torch.uint8 or not memory.is_contiguous():
+        raise TypeError("memory must be uint8 and contiguous")
+    return (tuple(shape), *counts, memory, memory.numel())
+
+
+_WEIGHTS = _Argument(
+    "Tensor conv_weight, Tensor? A_log, Tensor dt_bias, Tensor norm_weight, SymInt key_heads, "
+    "str gate, str head_order, Tensor? negative_exp_A_log, bool norm_adds_one, float norm_eps",
+    _flatten_weights,
+    _rebuild_weights,
+)
+_BATCH = _Argument(
+    "SymInt? commit, Tensor? commit_counts, Tensor? cu_seqlens, Tensor? slots, SymInt? sequences, "
+    "SymInt? max_seqlen, SymInt? padding_slot, Tensor? fresh, Tensor? checkpoint_rows, "
+    "Tensor? checkpoint_slots",
+    _flatten_batch,
+    _rebuild_batch,
+)
+_CACHE = _Argument(
+    "SymInt[] shape, SymInt[] counts, Tensor(m!) memory",
+    lambda cache: (cache[0], cache[1:5], cache[5]),
+    _rebuild_cache,
+)
+_IO = _tuple("Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor(o!) out, Tensor(p!)? prepared")
+_EXACT = _Argument("bool exact", lambda exact: (bool(exact),))
+_STATE, _HISTORY, _OUT = "Tensor(s!) state", "Tensor(h!) history", "Tensor(o!) out"
+_ON_LAYER = (_CACHE, "SymInt layer", _WEIGHTS, _IO, _BATCH, _EXACT)
+_ON_SLOTS = (_CACHE, "Tensor? slots", "SymInt? padding_slot")
+
+_SIGNATURES: dict[str, Sequence[_Argument | str]] = {
+    "gdn": (_WEIGHTS, _IO, _BATCH, _STATE, _HISTORY, _EXACT),
+    "gdn_pre": (
+        *(_WEIGHTS, "Tensor qkv", "Tensor a", "Tensor b", _BATCH, _HISTORY),
+        _tuple("Tensor(q!) q, Tensor(k!) k, Tensor(v!) v, Tensor(g!) decay, Tensor(b!) beta"),
+    ),
+    "gdn_delta": (
+        _Argument("SymInt[] shape", rebuild=tuple),
+        _tuple("Tensor q, Tensor k, Tensor v, Tensor? decay_factor, Tensor beta"),
+        _tuple("Tensor? log_decay, Tensor? A_log, Tensor? dt_bias, bool beta_is_logit"),
+        *("bool normalize_qk", "float q_scale", _BATCH, "Tensor? initial_state", _STATE),
+        *(_OUT, _EXACT),
+    ),
+    "gdn_post": (_WEIGHTS, "Tensor o", "Tensor z", _OUT, "Tensor(p!)? prepared"),
+    "cache_prefill": _ON_LAYER,
+    "cache_verify": _ON_LAYER,
+    "cache_commit": (*_ON_SLOTS, "Tensor accepted"),
+    "cache_reset": (*_ON_SLOTS, _Argument("", lambda _: (), lambda: None)),
+    "cache_fork": (*_ON_SLOTS, "Tensor sources"),
+}
+
+
+class _Operator:
+    def __init__(self, name: str, signature: Sequence[_Argument | str]) -> None:
+        self.function = getattr(_native, name)
+        self.arguments = [_Argument(x) if isinstance(x, str) else x for x in signature]
+        groups = [[p for p in argument.schema.split(", ") if p] for argument in self.arguments]
+        parameters = [parameter for group in groups for parameter in group]
+        self.widths = [len(group) for group in groups]
+        self.is_tensor = [parameter.startswith("Tensor") for parameter in parameters]
+        _LIBRARY.define(
+            f"{name}({', '.join(parameters)}) -> ()", tags=torch.Tag.needs_exact_strides
+        )
+        _LIBRARY.impl(name, self.run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"deltafold::{name}", lambda *_: None, lib=_LIBRARY)
+        self.overload = getattr(torch.ops.deltafold, name).default
+
+    def run(self, *values: Any) -> None:
+        devices = {value.device for value in values if isinstance(value, Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"the tensors are on several devices: {sorted(map(str, devices))}")
+        remaining = iter(values)
+        arguments = [
+            argument.rebuild(*islice(remaining, width))
+            for argument, width in zip(self.arguments, self.widths, strict=True)
+        ]
+        eager_runtime_for(devices.pop()).run(self.function, *arguments)
+
+    def trace(self, device: torch.device, *arguments: Any) -> None:
+        values = [
+            value
+            for argument, given in zip(self.arguments, arguments, strict=True)
+            for value in argument.flatten(given)
+        ]
+        _refuse_gradients(values)
+        for index, is_tensor in enumerate(self.is_tensor):
+            if is_tensor and isinstance(values[index], (list, tuple, range)):
+                values[index] = torch.tensor(values[index], device=device)
+        self.overload(*values)
+
+
+_LIBRARY = torch.library.Library("deltafold", "DEF")
+_OPERATORS = {name: _Operator(name, signature) for name, signature in _SIGNATURES.items()}
+
+
+def _or_like(out: Tensor | None, like: Tensor, rows_of: Tensor | None = None) -> Tensor:
+    """`out`, or what `_native` would make in its place."""
+    return like.new_empty((like if rows_of is None else rows_of).shape) if out is None else out
+
+
+class TracingRuntime(Runtime):
+    """Stands in for a device while torch.compile or torch.export traces a call."""
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        # The tracer can compare an extension's functions, but cannot read their names.
+        names = [name for name in _OPERATORS if getattr(_native, name) is function]
+        if not names:
+            raise NotImplementedError("this deltafold call cannot be part of a compiled graph")
+        name, given, result = names[0], list(arguments), None
+        if name in ("gdn", "cache_prefill", "cache_verify"):
+            place = 1 if name == "gdn" else 3
+            qkv, z, a, b, out, prepared = given[place]
+            result = _or_like(out, qkv, z)
+            given[place] = (qkv, z, a, b, result, prepared)
+        elif name == "gdn_delta":
+            result = given[-2] = _or_like(given[-2], given[1][2])
+        elif name == "gdn_post":
+            result = given[-2] = _or_like(given[-2], given[2])
+        _OPERATORS[name].trace(self.device, *given)
+        return result
+
+    def check_faults(self) -> None:
+        raise NotImplementedError("faults cannot be checked inside a compiled graph")
