@@ -49,14 +49,15 @@ if(DF_HAS_CUDA)
   list(APPEND libraries CUDA::cudart_static stdc++)
 endif()
 
+# deltafold_static keeps its internal symbols, for this project's own targets. The static library
+# that users get is made in install.cmake.
 add_library(deltafold SHARED ${objects})
 add_library(deltafold_static STATIC ${objects})
-set_target_properties(deltafold deltafold_static PROPERTIES
-  OUTPUT_NAME deltafold
-  LINKER_LANGUAGE C
-  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-  ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 foreach(target deltafold deltafold_static)
+  set_target_properties(${target} PROPERTIES LINKER_LANGUAGE C)
   target_include_directories(${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_link_libraries(${target} PRIVATE ${libraries})
 endforeach()
+set_target_properties(deltafold PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+include(${PROJECT_SOURCE_DIR}/cmake/install.cmake)

@@ -32,3 +32,7 @@ check_function_exists(__libc_malloc DF_HAS_GLIBC)
 if(DF_HAS_GLIBC AND NOT DF_SANITIZE)
   df_add_c_test(no_allocation)
 endif()
+
+if(CMAKE_HOST_SYSTEM_NAME STREQUAL Linux AND NOT CMAKE_CROSSCOMPILING AND NOT DF_SANITIZE)
+  add_subdirectory(packaging)
+endif()

@@ -25,3 +25,9 @@ set_target_properties(deltafold_command PROPERTIES
   LINKER_LANGUAGE C
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
   BUILD_RPATH_USE_ORIGIN ON)
+
+include(GNUInstallDirs)
+file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(deltafold_command PROPERTIES
+  INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/${to_libraries})
+install(TARGETS deltafold_command)
