@@ -3,13 +3,16 @@ LLAMA_DIR ?= build/llama
 LLAMA_TESTS := integrations/llama.cpp/tests
 LLAMA_PYTHON := $(abspath $(LLAMA_DIR))/venv/bin/python
 
-.PHONY: build-llama test-llama bench-llama
+.PHONY: build-llama test-llama bench-llama lint-llama
 
 test-llama: build-llama
 	ctest --test-dir $(LLAMA_DIR)/build --output-on-failure
 
 bench-llama: build-llama
 	cmake --build $(LLAMA_DIR)/build --target bench
+
+lint-llama: build-llama
+	clang-tidy --quiet -p $(LLAMA_DIR)/build integrations/llama.cpp/*.c $(LLAMA_TESTS)/*.c
 
 build-llama: $(LLAMA_DIR)/fetched
 	cmake -S $(LLAMA_TESTS) -B $(LLAMA_DIR)/build \

@@ -21,3 +21,4 @@ target_include_directories(ggml-deltafold SYSTEM PRIVATE
 target_compile_options(ggml-deltafold PRIVATE -Wall -Wextra -Wno-unused-parameter)
 target_link_libraries(ggml-deltafold PRIVATE deltafold_static ${GGML_BASE_LIBRARY} OpenMP::OpenMP_C)
 set_target_properties(ggml-deltafold PROPERTIES C_STANDARD 17 C_VISIBILITY_PRESET hidden)
+target_link_options(ggml-deltafold PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")

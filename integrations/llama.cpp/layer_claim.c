@@ -160,13 +160,18 @@ void claim_layer(tensor *y, const struct ggml_cgraph *graph,
     switch_off(found.moved_histories);
     y->extra = found.states;
 
-    /* The inputs, and three replaced nodes whose memory run_layer borrows. */
+    /* The inputs; the weights, which may be the scheduler's copies; and three replaced nodes whose
+     * memory run_layer borrows. */
     tensor *kept[] = {self.qkv,
                       self.z,
                       self.a,
                       self.b,
                       self.states.sources,
                       self.histories.sources,
+                      self.conv_weight,
+                      self.dt_bias,
+                      self.negative_exp_a_log,
+                      self.norm_weight,
                       self.beta,
                       self.states.rows,
                       self.histories.rows};
