@@ -65,13 +65,15 @@ typedef enum df_backend {
     DF_CPU_AVX2,
     DF_CPU_AVX512,
     DF_CPU_NEON,
-    DF_CUDA, /* the calling thread's current device, sm_80 or later */
+    DF_CUDA,  /* the calling thread's current device, sm_80 or later */
+    DF_METAL, /* the caller encodes the launches: see deltafold_metal.h */
     DF_BACKEND_COUNT
 } df_backend;
 
-/* "cpu", "scalar", "avx2", "avx512", "neon" or "cuda"; NULL for any other value. */
+/* "cpu", "scalar", "avx2", "avx512", "neon", "cuda" or "metal"; NULL for any other value. */
 DF_API const char *df_backend_name(df_backend backend);
-/* DF_OK if the back end can run here; otherwise df_last_error() says why not. */
+/* DF_OK if the library can run the back end by itself here; otherwise df_last_error() says why not.
+ */
 DF_API df_status df_backend_check(df_backend backend);
 /* The back end that DF_CPU stands for. */
 DF_API df_backend df_best_cpu(void);
@@ -109,12 +111,12 @@ typedef struct df_context {
     size_t workspace_bytes;
 
     /* CPU */
-    int32_t threads;               /* 0: OpenMP's default */
-    df_parallel_for *parallel_for; /* NULL: OpenMP */
+    int32_t threads;               /* 0: OpenMP's default, or one a processor */
+    df_parallel_for *parallel_for; /* NULL: OpenMP, or without it the library's threads */
     void *pool;                    /* passed to parallel_for */
 
     /* GPU */
-    void *stream; /* a cudaStream_t */
+    void *stream; /* a cudaStream_t, or a df_metal_encoder */
     /* A zeroed word in device or pinned memory that receives index faults (see df_batch).
      * NULL: the library's own word for this device, which df_take_fault reads. */
     uint32_t *fault;
@@ -407,7 +409,8 @@ DF_API df_status df_cache_fork(const df_context *context, const df_cache *cache,
                                const df_slot_list *targets, const int32_t *sources);
 
 /* Copies one layer of one slot, as of its accepted tokens, to or from a packed state [Hv][V][K] and
- * history [3][C] in the back end's memory. Import drops what the slot had verified in that layer. */
+ * history [3][C] in the back end's memory. Import drops what the slot had verified in that layer.
+ */
 DF_API df_status df_cache_export(const df_context *context, const df_cache *cache, int32_t layer,
                                  int32_t slot, float *state, float *history);
 DF_API df_status df_cache_import(const df_context *context, const df_cache *cache, int32_t layer,

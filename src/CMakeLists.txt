@@ -19,7 +19,7 @@ function(df_add_objects name)
   set(objects ${objects} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()
 
-file(GLOB core_sources CONFIGURE_DEPENDS *.c cpu/*.c gpu/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS *.c cpu/*.c gpu/*.c gpu/metal/*.c)
 df_add_objects(df_core ${core_sources})
 if(OpenMP_C_FOUND)
   target_link_libraries(df_core PRIVATE OpenMP::OpenMP_C)

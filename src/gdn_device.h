@@ -23,6 +23,7 @@ typedef struct df_gdn_device {
 
 extern const df_gdn_device df_gdn_on_cpu;
 extern const df_gdn_device df_gdn_on_cuda;
+extern const df_gdn_device df_gdn_on_metal;
 
 /* For a context that has passed df_check_context. */
 static inline const df_gdn_device *df_gdn_device_of(const df_context *context) {
@@ -31,8 +32,7 @@ static inline const df_gdn_device *df_gdn_device_of(const df_context *context) {
         return &df_gdn_on_cuda;
     }
 #endif
-    (void)context;
-    return &df_gdn_on_cpu;
+    return context->backend == DF_METAL ? &df_gdn_on_metal : &df_gdn_on_cpu;
 }
 
 #ifdef __cplusplus

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "gpu/metal/dispatch.h"
+
 _Static_assert((int)DF_F32 == DF_TYPE_F32 && (int)DF_BF16 == DF_TYPE_BF16 &&
                    (int)DF_F16 == DF_TYPE_F16,
                "kernels have their own names for df_dtype");
@@ -13,7 +15,8 @@ df_status df_check_context(const df_context *context) {
     DF_REQUIRE(context, "context is NULL");
     DF_TRY(df_check_range("context.threads", context->threads, 0, DF_MAX_THREADS));
     DF_REQUIRE((uintptr_t)context->fault % sizeof(uint32_t) == 0, "context.fault is misaligned");
-    return df_backend_check(context->backend);
+    return context->backend == DF_METAL ? df_metal_check_context(context)
+                                        : df_backend_check(context->backend);
 }
 
 df_status df_check_workspace(const df_context *context, size_t needed) {

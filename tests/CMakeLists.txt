@@ -26,6 +26,10 @@ endfunction()
 
 df_add_c_test(planted_errors)
 
+df_add_c_test(posix_pool)
+target_sources(posix_pool PRIVATE ${PROJECT_SOURCE_DIR}/src/cpu/pool_posix.c)
+target_include_directories(posix_pool PRIVATE ${PROJECT_SOURCE_DIR}/src)
+
 # This one replaces malloc, as the sanitizers do too.
 include(CheckFunctionExists)
 check_function_exists(__libc_malloc DF_HAS_GLIBC)

@@ -5,6 +5,7 @@ from torch import Tensor
 VERSION: str
 DF_CPU: int
 DF_CUDA: int
+DF_METAL: int
 DF_NO_DEPENDENT_LAUNCH: int
 DF_HEADS_GROUPED: int
 DF_HEADS_TILED: int

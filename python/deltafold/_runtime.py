@@ -32,6 +32,12 @@ class Runtime(ABC):
     def check_faults(self) -> None:
         """Raises for bad indices that earlier calls could not see."""
 
+    def _raise_for_fault(self, fault: int) -> None:
+        try:
+            _native.check_fault(fault)
+        except ValueError as error:
+            raise ValueError(f"in an earlier call on {self.device}: {error}") from None
+
     def workspace(self, size: int) -> Tensor:
         # The caching allocator keeps streams and captured graphs from sharing this block.
         return torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -94,13 +100,20 @@ class CudaRuntime(Runtime):
     def check_faults(self) -> None:
         torch.cuda.synchronize(self.device)
         fault, self._fault.value = self._fault.value, 0
-        try:
-            _native.check_fault(fault)
-        except ValueError as error:
-            raise ValueError(f"in an earlier call on {self.device}: {error}") from None
+        self._raise_for_fault(fault)
 
 
-_RUNTIME_TYPES: dict[str, type[Runtime]] = {"cpu": CpuRuntime, "cuda": CudaRuntime}
+def _mps_runtime(device: torch.device) -> Runtime:
+    from deltafold._mps import MpsRuntime  # whose self-test needs the rest of the package
+
+    return MpsRuntime(device)
+
+
+_RUNTIME_TYPES: dict[str, Callable[[torch.device], Runtime]] = {
+    "cpu": CpuRuntime,
+    "cuda": CudaRuntime,
+    "mps": _mps_runtime,
+}
 _runtimes: dict[torch.device, Runtime] = {}
 
 
@@ -119,7 +132,7 @@ def eager_runtime_for(device: torch.device) -> Runtime:
     if runtime is not None:
         return runtime
     if device.type not in _RUNTIME_TYPES:
-        raise ValueError(f"deltafold runs on {' and '.join(_RUNTIME_TYPES)}, not on {device}")
+        raise ValueError(f"deltafold runs on {', '.join(_RUNTIME_TYPES)}, not on {device}")
     return _runtimes.setdefault(device, _RUNTIME_TYPES[device.type](device))
 
 
@@ -127,7 +140,7 @@ def check_faults() -> None:
     """Waits for the GPUs in use, and raises ValueError if a kernel met a bad index.
 
     Such a sequence is skipped like padding. Without this call, the error is raised by the first
-    deltafold call on that GPU after the kernel has run.
+    deltafold call on that GPU after the kernel has run; on mps, only by this call.
     """
     for runtime in list(_runtimes.values()):
         runtime.check_faults()

@@ -3,11 +3,13 @@
 #include <stdarg.h>
 
 #include "dlpack_abi.h"
+#include "metal.h"
 
 static PyTypeObject *tensor_type;
 static const dl_exchange_table *exchange;
 static struct {
-    PyObject *contiguous, *device, *flags, *indices, *new_empty, *requires_grad, *shape, *workspace;
+    PyObject *address_of, *contiguous, *device, *flags, *indices, *new_empty, *requires_grad,
+        *shape, *workspace;
 } names;
 
 int call_import_torch(void) {
@@ -23,6 +25,7 @@ int call_import_torch(void) {
         return -1;
     }
 
+    names.address_of = PyUnicode_InternFromString("address_of");
     names.contiguous = PyUnicode_InternFromString("contiguous");
     names.device = PyUnicode_InternFromString("device");
     names.flags = PyUnicode_InternFromString("flags");
@@ -47,6 +50,9 @@ call call_begin(PyObject *frame) {
     self.context.backend = (df_backend)backend;
     self.context.stream = (void *)(uintptr_t)stream;   // NOLINT(performance-no-int-to-ptr)
     self.context.fault = (uint32_t *)(uintptr_t)fault; // NOLINT(performance-no-int-to-ptr)
+    if (backend == DF_METAL) {                         /* whose "threads" are the GPU's cores */
+        self.context.stream = metal_encoder_for(self.runtime, self.context.threads);
+    }
     if (self.context.threads > DF_MAX_THREADS) {
         self.context.threads = DF_MAX_THREADS;
     }
@@ -74,6 +80,7 @@ void call_fail(call *self, PyObject *type, const char *format, ...) {
 
 void call_check(call *self, df_status status) {
     if (status != DF_OK) {
+        self->failed |= PyErr_Occurred() != NULL; /* raised by a Metal dispatch */
         call_fail(self, status == DF_INVALID_ARGUMENT ? PyExc_ValueError : PyExc_RuntimeError, "%s",
                   df_last_error());
     }
@@ -114,6 +121,12 @@ static PyObject *method(call *self, PyObject *object, PyObject *name, PyObject *
 static dl_tensor describe(call *self, PyObject *object) {
     dl_tensor description = {0};
     self->failed = self->failed || exchange->describe(object, &description) != 0;
+    if (self->context.backend == DF_METAL) {
+        PyObject *address = method(self, self->runtime, names.address_of, object);
+        description.data = address ? PyLong_AsVoidPtr(address) : NULL;
+        description.byte_offset = 0;
+        Py_XDECREF(address);
+    }
     return description;
 }
 
@@ -149,6 +162,18 @@ void refuse_gradients(call *self, const char *name, PyObject *object) {
                   name);
     }
     Py_XDECREF(required);
+}
+
+static bool is_on_device(call *self, PyObject *object, dl_tensor description) {
+    if (self->context.backend == DF_METAL) {
+        PyObject *device = attribute(self, object, names.device);
+        const bool matches = device && PyObject_RichCompareBool(device, self->device, Py_EQ) == 1;
+        Py_XDECREF(device);
+        return matches;
+    }
+    return self->context.backend == DF_CUDA ? description.device_type == DL_CUDA &&
+                                                  description.device_index == self->device_index
+                                            : description.device_type == DL_CPU;
 }
 
 /* Also says why a tensor could not be described, such as one on the meta device. */
@@ -210,9 +235,7 @@ static tensor read_tensor(call *self, const char *name, PyObject *object, tensor
         return view;
     }
     dl_tensor found = describe(self, object);
-    bool on_gpu = self->context.backend == DF_CUDA;
-    if (self->failed || found.device_type != (on_gpu ? DL_CUDA : DL_CPU) ||
-        (on_gpu && found.device_index != self->device_index)) {
+    if (self->failed || !is_on_device(self, object, found)) {
         refuse_device(self, name, object);
     } else if (!has_extent(found, expected)) {
         refuse_shape(self, name, object, expected);

@@ -1,6 +1,8 @@
 /* Callers post batches of tasks, and helper threads take tasks from any of them. A caller also
  * takes its own, so it finishes even if no helper is free or none could be started. */
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier): for sched_getaffinity */
+#endif
 #include "cpu/pool.h"
 
 #ifndef _OPENMP

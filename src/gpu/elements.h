@@ -7,12 +7,12 @@ namespace df {
 
 // Where a thread is in its grid.
 struct Place {
-    int thread;
+    int index;   // in its block
     int x, y, z; // of the block
 };
 
-DF_KERNEL_FN int lane_of(Place place) { return place.thread & 31; }
-DF_KERNEL_FN int warp_of(Place place) { return warp_uniform(place.thread >> 5) & 31; }
+DF_KERNEL_FN int lane_of(Place place) { return place.index & 31; }
+DF_KERNEL_FN int warp_of(Place place) { return warp_uniform(place.index >> 5) & 31; }
 
 // Loading is in two steps, so that many loads can be in flight before the first is needed.
 DF_KERNEL_FN uint32_t fetch_bits(DF_GLOBAL const char *at, int type) {

@@ -50,17 +50,17 @@ DF_KERNEL_FN void replay_head(DF_LOCAL const df_job &job, int slot, int head, df
 // Before a prefill: brings head x of sequence y up to date, so that it can be used in place.
 DF_KERNEL_FN void cache_settle(DF_LOCAL const df_job &job, Place place) {
     wait_for_earlier_kernels();
-    const df_sequence sequence = checked_sequence(job.batch, place.y, place.thread % DF_WARP);
+    const df_sequence sequence = checked_sequence(job.batch, place.y, place.index % DF_WARP);
     if (sequence.slot < 0) {
         return;
     }
     const df_pending pending = df_pending_of(&job, sequence.slot, place.x);
     if (pending.count > 0) {
-        replay_head(job, sequence.slot, place.x, pending, place.thread,
+        replay_head(job, sequence.slot, place.x, pending, place.index,
                     df_state_of(&job, sequence.slot, place.x));
     }
     block_barrier();
-    for (int i = sequence.first_checkpoint + place.thread; i <= sequence.end_checkpoint;
+    for (int i = sequence.first_checkpoint + place.index; i <= sequence.end_checkpoint;
          i += kCacheThreads) {
         df_mark_settled(&job, df_stop_at(&job.batch, sequence, i).slot, place.x);
     }
@@ -73,15 +73,15 @@ DF_KERNEL_FN void cache_transfer(DF_LOCAL const df_job &job, DF_LOCAL const df_t
     const int head_floats = job.value_size * job.key_size;
     DF_GLOBAL float *plain = transfer.state + place.x * head_floats;
     if (transfer.imports) {
-        for (int at = place.thread; at < head_floats; at += kCacheThreads) {
+        for (int at = place.index; at < head_floats; at += kCacheThreads) {
             df_state_of(&job, transfer.slot, place.x)[at] = plain[at];
         }
-        if (place.thread == 0) {
+        if (place.index == 0) {
             df_mark_settled(&job, transfer.slot, place.x);
         }
     } else {
         replay_head(job, transfer.slot, place.x, df_pending_of(&job, transfer.slot, place.x),
-                    place.thread, plain);
+                    place.index, plain);
     }
     const int channels = int(job.histories.rows.row_bytes / 4);
     const int oldest = df_oldest_row(&job, transfer.slot);
@@ -89,7 +89,7 @@ DF_KERNEL_FN void cache_transfer(DF_LOCAL const df_job &job, DF_LOCAL const df_t
         DF_GLOBAL float *cached = reinterpret_cast<DF_GLOBAL float *>(
             df_history_row(&job, transfer.slot, oldest, row, 0).data);
         DF_GLOBAL float *outside = transfer.history + row * channels;
-        for (int c = place.x * kCacheThreads + place.thread; c < channels;
+        for (int c = place.x * kCacheThreads + place.index; c < channels;
              c += job.value_heads * kCacheThreads) {
             (transfer.imports ? cached : outside)[c] = (transfer.imports ? outside : cached)[c];
         }
@@ -102,23 +102,23 @@ DF_KERNEL_FN void cache_on_slots(DF_LOCAL const df_slots_job &job, Place place, 
                                  DF_SHARED uint32_t *faults) {
     wait_for_earlier_kernels();
     uint32_t fault = 0;
-    for (int i = place.thread; i < job.count && fault == 0; i += DF_SLOTS_THREADS) {
+    for (int i = place.index; i < job.count && fault == 0; i += DF_SLOTS_THREADS) {
         fault = df_listed_fault(&job, i);
     }
     fault = warp_max(fault);
-    if (place.thread % DF_WARP == 0) {
-        faults[place.thread / DF_WARP] = fault;
+    if (place.index % DF_WARP == 0) {
+        faults[place.index / DF_WARP] = fault;
     }
     block_barrier();
-    fault = warp_max(faults[place.thread % (DF_SLOTS_THREADS / DF_WARP)]);
+    fault = warp_max(faults[place.index % (DF_SLOTS_THREADS / DF_WARP)]);
     if (fault != 0) {
-        if (place.x == 0 && place.thread == 0) {
+        if (place.x == 0 && place.index == 0) {
             *job.fault = fault;
         }
         return;
     }
     if (job.operation == DF_SLOTS_COMMIT) {
-        for (int i = place.thread; i < job.count; i += DF_SLOTS_THREADS) {
+        for (int i = place.index; i < job.count; i += DF_SLOTS_THREADS) {
             df_commit_listed(&job, i);
         }
         return;
@@ -132,7 +132,7 @@ DF_KERNEL_FN void cache_on_slots(DF_LOCAL const df_slots_job &job, Place place, 
         DF_GLOBAL float *to = reinterpret_cast<DF_GLOBAL float *>(df_slot_words(&job, slot));
         DF_GLOBAL const float *from =
             reinterpret_cast<DF_GLOBAL float *>(df_slot_words(&job, df_max(source, 0)));
-        for (int64_t at = 4 * (place.x * DF_SLOTS_THREADS + place.thread); at < job.slot_stride;
+        for (int64_t at = 4 * (place.x * DF_SLOTS_THREADS + place.index); at < job.slot_stride;
              at += 4 * blocks * DF_SLOTS_THREADS) {
             store_streaming(to + at,
                             source < 0 ? make_float4(0, 0, 0, 0) : load_streaming(from + at));

@@ -82,6 +82,18 @@ static int64_t lay_out_window(const df_job *job, df_window_geometry *geometry) {
     return (geometry->old_decay_at + members * pending) * (int64_t)sizeof(float);
 }
 
+static bool one_head_fits(const df_gpu *gpu, const df_job *job, int32_t tokens) {
+    df_window_geometry geometry = {.tokens = tokens, .block_rows = job->value_size, .members = 1};
+    return lay_out_window(job, &geometry) <= gpu->shared_bytes;
+}
+
+/* Longer sequences go to the prompt kernels, which cannot verify. */
+static int32_t longest_window(const df_gpu *gpu, const df_job *job) {
+    return job->journal.verifies || one_head_fits(gpu, job, DF_WINDOW_TOKENS)
+               ? DF_WINDOW_TOKENS
+               : DF_WINDOW_TOKENS / 2;
+}
+
 /* Into 2 or 4 blocks each, as long as every block has a multiprocessor to itself. */
 static void split_heads(const df_gpu *gpu, const df_job *job, df_window_geometry *geometry) {
     const int32_t most_rows = DF_WINDOW_WARPS * tilings[DF_TILING_128_THIN].warp_rows;
@@ -148,7 +160,7 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
     const bool moves_history = job->has_pre && (batch->commit_counts || batch->commit_count != 0 ||
                                                 batch->checkpoints > 0);
     df_window_geometry geometry = {
-        .tokens = df_min(batch->max_length, DF_WINDOW_TOKENS),
+        .tokens = df_min(batch->max_length, longest_window(gpu, job)),
         .moves_history = moves_history,
         .starts_early = gpu->starts_early,
         .states_are_aligned = states_are_aligned(states),
@@ -162,11 +174,6 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
         share_out_heads(gpu, job, &geometry);
     }
     int32_t shared_bytes = (int32_t)lay_out_window(job, &geometry);
-    if (shared_bytes > gpu->shared_bytes) {
-        return df_fail(DF_UNAVAILABLE,
-                       "windows of %d tokens need %d bytes of shared memory; the GPU has %d",
-                       geometry.tokens, shared_bytes, gpu->shared_bytes);
-    }
     /* The shortest runs that give no warp two, and leave the last ones free for the gates. */
     const int32_t runs = df_max((DF_WINDOW_WARPS - 1) / (DF_V + geometry.members), 1);
     geometry.run_tokens = df_min(df_ceil_div(geometry.tokens, runs), DF_RUN_TOKENS);
@@ -189,10 +196,12 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
                                         {job, &geometry}}));
     return moves_history == geometry.moves_history
                ? DF_OK
-               : df_gpu_store_histories(gpu, job, 1, DF_WINDOW_TOKENS);
+               : df_gpu_store_histories(gpu, job, 1, geometry.tokens);
 }
 
-bool df_gpu_may_have_prompts(const df_job *job) { return job->batch.max_length > DF_WINDOW_TOKENS; }
+bool df_gpu_may_have_prompts(const df_gpu *gpu, const df_job *job) {
+    return job->batch.max_length > longest_window(gpu, job);
+}
 
 df_status df_gpu_run_windows(const df_gpu *gpu, df_job *job) {
     if (job->journal.write_back_after == 0) {
@@ -201,13 +210,26 @@ df_status df_gpu_run_windows(const df_gpu *gpu, df_job *job) {
         const bool is_small = job->batch.sequences * job->value_heads <= gpu->multiprocessors;
         job->journal.write_back_after = is_small ? 4 : DF_MAX_WRITE_BACK_AFTER;
     }
-    if (job->journal.cursors && !job->journal.verifies) {
+    /* If a window leaves no room for the journal, the states are brought up to date first. */
+    const int32_t tokens = df_min(job->batch.max_length, longest_window(gpu, job));
+    const bool replays = job->journal.verifies && one_head_fits(gpu, job, tokens);
+    if (!replays) {
+        job->journal.max_pending = 0;
+    }
+    if (!one_head_fits(gpu, job, tokens)) {
+        return df_fail(DF_UNAVAILABLE,
+                       "windows of %d tokens at this head size need more than the GPU's %d bytes "
+                       "of shared memory",
+                       tokens, gpu->shared_bytes);
+    }
+    if (job->journal.cursors && !replays) {
         DF_TRY(enqueue(gpu, (df_gdn_launch){.kernel = DF_KERNEL_SETTLE,
                                             .grid = {job->value_heads, job->batch.sequences, 1},
                                             .threads = PROMPT_THREADS,
                                             .arguments = {job}}));
     }
-    return job->batch.cu_seqlens || !df_gpu_may_have_prompts(job) ? launch_window(gpu, job) : DF_OK;
+    return job->batch.cu_seqlens || !df_gpu_may_have_prompts(gpu, job) ? launch_window(gpu, job)
+                                                                       : DF_OK;
 }
 
 /* ---- Prompts ---- */
@@ -279,8 +301,8 @@ static int64_t carry_floats(const df_job *job) {
     return pass_rows(job) < job->batch.tokens ? df_job_width(job) * job->key_size : 0;
 }
 
-size_t df_gpu_workspace(const df_job *job) {
-    if (!df_gpu_may_have_prompts(job)) {
+size_t df_gpu_workspace(const df_gpu *gpu, const df_job *job) {
+    if (!df_gpu_may_have_prompts(gpu, job)) {
         return 0;
     }
     return ALIGNMENT + 2 * (size_t)carry_floats(job) * sizeof(float) +
@@ -297,7 +319,7 @@ df_status df_gpu_run_prompts(const df_gpu *gpu, df_job *job) {
         next += rows * df_job_columns(job, input);
     }
     job->o = job->features[DF_V];
-    df_prompt_pass pass = {.shortest = DF_WINDOW_TOKENS + 1,
+    df_prompt_pass pass = {.shortest = longest_window(gpu, job) + 1,
                            .longest = DF_MAX_TOKENS,
                            .states_are_aligned = states_are_aligned(&job->states),
                            .live = (int32_t *)next};

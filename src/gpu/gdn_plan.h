@@ -43,11 +43,12 @@ typedef struct df_gpu {
 } df_gpu;
 
 /* A job with the delta rule is df_gpu_run_windows, then df_gpu_run_prompts if this says so. */
-bool df_gpu_may_have_prompts(const df_job *job);
-size_t df_gpu_workspace(const df_job *job);
+bool df_gpu_may_have_prompts(const df_gpu *gpu, const df_job *job);
+size_t df_gpu_workspace(const df_gpu *gpu, const df_job *job);
 
-/* Settles a cache for a prefill, runs the sequences of up to DF_WINDOW_TOKENS tokens, and given
- * cu_seqlens, zeroes all padding rows and records all faults. */
+/* Settles a cache for a prefill, runs the sequences of up to DF_WINDOW_TOKENS tokens (half that if
+ * shared memory is too small, which no CUDA GPU's is), and given cu_seqlens, zeroes all padding
+ * rows and records all faults. */
 df_status df_gpu_run_windows(const df_gpu *gpu, df_job *job);
 /* The longer sequences, through the context's workspace. Ends with df_gpu_store_histories. */
 df_status df_gpu_run_prompts(const df_gpu *gpu, df_job *job);

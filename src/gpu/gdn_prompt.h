@@ -24,9 +24,10 @@ DF_KERNEL_FN void prepare_unit(DF_LOCAL const df_job &job, df_sequence sequence,
         const int t = lane % DF_RUN_TOKENS;
         const int head = (unit - df_strip_count(&job)) * DF_GATE_HEADS + lane / DF_RUN_TOKENS;
         if (t < count && head < job.value_heads) {
-            const Gates gates =
-                is_live ? prepare_gates(job, fetch_gates(job, sequence.begin + first + t, head))
-                        : Gates{0, 0};
+            Gates gates = {0, 0};
+            if (is_live) {
+                gates = prepare_gates(job, fetch_gates(job, sequence.begin + first + t, head));
+            }
             store_column(df_tensor_at(job.features[DF_A], to_row + t, 0), head, gates.decay);
             store_column(df_tensor_at(job.features[DF_B], to_row + t, 0), head, gates.beta);
         }
@@ -135,12 +136,12 @@ struct ScanSink {
     DF_GLOBAL float *o;
     int o_stride;
 
-    DF_KERNEL_FN void output(bool speaks, bool is_due, float value) {
+    DF_KERNEL_FN void output(bool speaks, bool is_due, float value) DF_LOCAL {
         store_global_if(speaks && is_due, o, value);
         o += is_due ? o_stride : 0;
     }
 
-    DF_KERNEL_FN void delta(bool /*speaks*/, float /*value*/) const {}
+    DF_KERNEL_FN void delta(bool /*speaks*/, float /*value*/) const DF_LOCAL {}
 };
 
 // Block (x, y) has some rows of head y. Tokens pass through two stages of shared memory, so the
@@ -158,7 +159,7 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
     int lane, warp;
     int key_head, head, first_row, rows;
 
-    DF_KERNEL_FN DF_GLOBAL float *feature(int input, int row, int column) const {
+    DF_KERNEL_FN DF_GLOBAL float *feature(int input, int row, int column) const DF_LOCAL {
         return reinterpret_cast<DF_GLOBAL float *>(job.features[input].data +
                                                    (row - pass.origin) *
                                                        int32_t(job.features[input].row_bytes)) +
@@ -166,12 +167,12 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
     }
 
     // A stage is [q | k | gates | v], each for all its tokens.
-    DF_KERNEL_FN int staged(int stage, int floats_a_token_before) const {
+    DF_KERNEL_FN int staged(int stage, int floats_a_token_before) const DF_LOCAL {
         return (stage * (2 * kColumns + kRows + 2) + floats_a_token_before) * pass.stage_tokens;
     }
 
-    DF_KERNEL_FN void start_stage(int stage, int row, int count) const {
-        const int thread = warp * DF_WARP + lane;
+    DF_KERNEL_FN void start_stage(int stage, int row, int count) const DF_LOCAL {
+        const int thread_index = warp * DF_WARP + lane;
         DF_NO_UNROLL
         for (int t = warp; t < count; t += DF_PROMPT_WARPS) {
             stage_key_row<CHUNKS>(shared + staged(stage, 0) + t * kColumns,
@@ -182,27 +183,27 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
                                   lane);
         }
         DF_NO_UNROLL
-        for (int at = 4 * thread; at < count * kRows; at += 4 * DF_PROMPT_WARPS * DF_WARP) {
+        for (int at = 4 * thread_index; at < count * kRows; at += 4 * DF_PROMPT_WARPS * DF_WARP) {
             if (at % kRows < rows) {
                 start_copy_16(shared + staged(stage, 2 * kColumns + 2) + at,
                               feature(DF_V, row + at / kRows,
                                       head * job.value_size + first_row + at % kRows));
             }
         }
-        if (thread < 2 * count) {
-            start_copy_4(shared + staged(stage, 2 * kColumns) + thread,
-                         thread % 2 == 0 ? feature(DF_A, row + thread / 2, head)
-                                         : feature(DF_B, row + thread / 2, head));
+        if (thread_index < 2 * count) {
+            start_copy_4(shared + staged(stage, 2 * kColumns) + thread_index,
+                         thread_index % 2 == 0 ? feature(DF_A, row + thread_index / 2, head)
+                                               : feature(DF_B, row + thread_index / 2, head));
         }
     }
 
-    DF_KERNEL_FN StoredRows carried(DF_GLOBAL float *carry, int row) const {
+    DF_KERNEL_FN StoredRows carried(DF_GLOBAL float *carry, int row) const DF_LOCAL {
         return lane_rows({carry + head * job.value_size * job.key_size, job.key_size, 1, true}, row,
                          lane);
     }
 
     // Tokens `first` to `end - 1` of a live sequence.
-    DF_KERNEL_FN void scan(df_sequence sequence, int first, int end) const {
+    DF_KERNEL_FN void scan(df_sequence sequence, int first, int end) const DF_LOCAL {
         const int row = first_row + warp * kRowsAWarp;
         const bool has_rows = warp * kRowsAWarp < rows;
         start_stage(0, sequence.begin + first, df_min(end - first, pass.stage_tokens));
@@ -237,7 +238,7 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
         block_barrier(); // before the next sequence reuses the stages
     }
 
-    DF_KERNEL_FN void run(int sequence_offset) const {
+    DF_KERNEL_FN void run(int sequence_offset) const DF_LOCAL {
         const bool speaks_for_all = head == 0 && first_row == 0;
         DF_NO_UNROLL
         for (int index = df_sequence_of_row(&job.batch, pass.begin) + sequence_offset;

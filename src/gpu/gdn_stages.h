@@ -26,7 +26,10 @@ DF_KERNEL_FN df_sequence checked_sequence(DF_LOCAL const df_job_batch &batch, in
         fault = df_conflict(&batch, index, sequence, lane, DF_WARP);
     }
     fault = warp_max(fault);
-    return fault == 0 ? sequence : df_skip_sequence(sequence, fault);
+    if (fault != 0) {
+        return df_skip_sequence(sequence, fault);
+    }
+    return sequence;
 }
 
 DF_KERNEL_FN void record_fault(DF_LOCAL const df_job &job, df_sequence sequence) {

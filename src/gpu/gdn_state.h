@@ -76,7 +76,7 @@ template <int CHUNKS, int ROWS> struct State {
     enum { kColumns = 16 * CHUNKS };
     float s[ROWS][CHUNKS][4];
 
-    DF_KERNEL_FN void clear() {
+    DF_KERNEL_FN void clear() DF_LOCAL {
         DF_UNROLL
         for (int r = 0; r < ROWS; r++) {
             DF_UNROLL
@@ -86,7 +86,7 @@ template <int CHUNKS, int ROWS> struct State {
         }
     }
 
-    DF_KERNEL_FN void load(StoredRows from, int key_size, bool is_zero) {
+    DF_KERNEL_FN void load(StoredRows from, int key_size, bool is_zero) DF_LOCAL {
         if (is_zero || key_size < kColumns) {
             clear();
         }
@@ -95,9 +95,9 @@ template <int CHUNKS, int ROWS> struct State {
         }
     }
 
-    DF_KERNEL_FN void store(StoredRows to, int key_size) { move<true>(to, key_size); }
+    DF_KERNEL_FN void store(StoredRows to, int key_size) DF_LOCAL { move<true>(to, key_size); }
 
-    template <bool STORES> DF_KERNEL_FN void move(StoredRows rows, int key_size) {
+    template <bool STORES> DF_KERNEL_FN void move(StoredRows rows, int key_size) DF_LOCAL {
         DF_GLOBAL float *at = rows.data;
         const int64_t row_step = kWarpRows * rows.value_stride;
         if (!DF_RARELY(!rows.aligned)) {
@@ -148,7 +148,7 @@ template <int CHUNKS, int ROWS> struct State {
     }
 
     DF_KERNEL_FN void update(int c, float decay, DF_LOCAL const float (&delta)[ROWS],
-                             DF_LOCAL const float (&k)[4]) {
+                             DF_LOCAL const float (&k)[4]) DF_LOCAL {
         DF_UNROLL
         for (int i = 0; i < 4; i++) {
             DF_UNROLL
@@ -159,7 +159,7 @@ template <int CHUNKS, int ROWS> struct State {
     }
 
     DF_KERNEL_FN void add_products(int c, DF_LOCAL const float (&x)[4],
-                                   DF_LOCAL float (&partials)[ROWS][4]) const {
+                                   DF_LOCAL float (&partials)[ROWS][4]) const DF_LOCAL {
         DF_UNROLL
         for (int i = 0; i < 4; i++) {
             DF_UNROLL
@@ -171,7 +171,7 @@ template <int CHUNKS, int ROWS> struct State {
 
     // Applies a journal entry. `deltas` is at the warp's first row.
     DF_KERNEL_FN void replay(DF_SHARED const float *k, DF_SHARED const float *deltas, float decay,
-                             int lane) {
+                             int lane) DF_LOCAL {
         float delta[ROWS];
         DF_UNROLL
         for (int r = 0; r < ROWS; r++) {
@@ -232,7 +232,7 @@ template <int CHUNKS, int ROWS> struct State {
     // READS_AHEAD spends registers to hide the latency of shared memory where few warps run.
     template <bool READS_AHEAD, class Sink>
     DF_KERNEL_FN void advance(DF_SHARED const float *shared, StagedTokens at, int count, int lane,
-                              DF_LOCAL Sink &sink) {
+                              DF_LOCAL Sink &sink) DF_LOCAL {
         const bool speaks = part_of(lane) < ROWS;
         at = {at.q + 4 * part_of(lane), at.k + 4 * part_of(lane), at.v + row_of(lane), at.gates,
               at.v_stride};
@@ -287,7 +287,7 @@ template <int CHUNKS, int ROWS> struct State {
     DF_KERNEL_FN void advance_through_stops(DF_LOCAL const df_job &job, df_sequence sequence,
                                             DF_LOCAL df_stop_walk &walk, StoredRows pooled,
                                             DF_SHARED const float *shared, StagedTokens tokens,
-                                            int done, int limit, int lane, Sink sink) {
+                                            int done, int limit, int lane, Sink sink) DF_LOCAL {
         DF_NO_UNROLL
         for (;;) {
             const df_stop stop = df_next_stop(&job.batch, sequence, &walk, limit);

@@ -14,12 +14,12 @@ struct WindowSink {
     DF_GLOBAL float *deltas; // in entry 0
     int entry, capacity, entry_stride;
 
-    DF_KERNEL_FN void output(bool speaks, bool is_due, float value) {
+    DF_KERNEL_FN void output(bool speaks, bool is_due, float value) DF_LOCAL {
         store_shared_if(speaks && is_due, o, value);
         o += is_due ? o_stride : 0;
     }
 
-    DF_KERNEL_FN void delta(bool speaks, float value) {
+    DF_KERNEL_FN void delta(bool speaks, float value) DF_LOCAL {
         if (has_journal) {
             store_global_if(speaks, deltas + uint32_t(entry * entry_stride), value);
             entry = df_ring_wrap(entry + 1, capacity);
@@ -43,12 +43,12 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     int oldest;
     df_pending pending; // the same for all heads of a layer
 
-    DF_KERNEL_FN int head_of(int member) const {
+    DF_KERNEL_FN int head_of(int member) const DF_LOCAL {
         return df_value_head(&job, key_head, first_member + member);
     }
 
     // The block's columns of q, k, or the v of member `strip - DF_V`.
-    DF_KERNEL_FN df_strip strip_of(int strip) const {
+    DF_KERNEL_FN df_strip strip_of(int strip) const DF_LOCAL {
         const bool is_key = strip < DF_V;
         return piece_of(
             df_strip_of(&job, is_key ? strip : DF_V, is_key ? key_head : head_of(strip - DF_V)),
@@ -57,33 +57,33 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
 
     // Shared memory
 
-    DF_KERNEL_FN DF_SHARED float *values(int member, int t) const {
+    DF_KERNEL_FN DF_SHARED float *values(int member, int t) const DF_LOCAL {
         return shared + geometry.v_at + (member * geometry.tokens + t) * job.value_size;
     }
 
-    DF_KERNEL_FN DF_SHARED float *staged(int strip) const {
+    DF_KERNEL_FN DF_SHARED float *staged(int strip) const DF_LOCAL {
         return strip < DF_V ? shared + strip * geometry.k_at : values(strip - DF_V, 0) + first_row;
     }
 
-    DF_KERNEL_FN DF_SHARED float *gates(int member) const {
+    DF_KERNEL_FN DF_SHARED float *gates(int member) const DF_LOCAL {
         return shared + geometry.gates_at + 2 * member * geometry.tokens;
     }
 
-    DF_KERNEL_FN DF_SHARED float *old_keys() const { return shared + geometry.old_k_at; }
+    DF_KERNEL_FN DF_SHARED float *old_keys() const DF_LOCAL { return shared + geometry.old_k_at; }
 
-    DF_KERNEL_FN DF_SHARED float *old_deltas(int member) const {
+    DF_KERNEL_FN DF_SHARED float *old_deltas(int member) const DF_LOCAL {
         return shared + geometry.old_delta_at +
                member * job.journal.max_pending * geometry.block_rows;
     }
 
-    DF_KERNEL_FN DF_SHARED float *old_decays(int member) const {
+    DF_KERNEL_FN DF_SHARED float *old_decays(int member) const DF_LOCAL {
         return shared + geometry.old_decay_at + member * job.journal.max_pending;
     }
 
     // Hints
 
     // In either layout, the block's warps and the head's splits cover the head between them.
-    DF_KERNEL_FN void prefetch_state(int slot, int member) const {
+    DF_KERNEL_FN void prefetch_state(int slot, int member) const DF_LOCAL {
         const int row = warp * kRowsAWarp;
         if (geometry.states_are_packed && row < geometry.block_rows) {
             prefetch_range(df_initial_state_of(&job, slot, head_of(member)) +
@@ -92,7 +92,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         }
     }
 
-    DF_KERNEL_FN void prefetch_pending(int slot) const {
+    DF_KERNEL_FN void prefetch_pending(int slot) const DF_LOCAL {
         DF_GLOBAL const int32_t *cursors = df_cursors(&job, slot);
         const int capacity = job.journal.capacity;
         const int first = peek(cursors + job.journal.applied_offset + head_of(0));
@@ -108,7 +108,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
 
     // Fills the L2 cache while the kernel before may still be running. That is right whatever that
     // kernel writes, as long as the indices read here only steer hints.
-    DF_KERNEL_FN void look_ahead() const {
+    DF_KERNEL_FN void look_ahead() const DF_LOCAL {
         const int slot = job.batch.slots ? peek(job.batch.slots + index) : index;
         if (slot < 0 || slot >= job.batch.slot_count || slot == job.batch.padding_slot) {
             return;
@@ -139,19 +139,20 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     // The sequence
 
     // Whether the block has a window to run.
-    DF_KERNEL_FN bool open() {
+    DF_KERNEL_FN bool open() DF_LOCAL {
         wait_after_setup();
         sequence = checked_sequence(job.batch, index, lane);
         if (DF_RARELY(sequence.slot < 0 || sequence.length > geometry.tokens)) {
             return false;
         }
         oldest = df_oldest_row(&job, sequence.slot);
-        pending = job.journal.verifies ? df_pending_of(&job, sequence.slot, head_of(0))
-                                       : df_pending{0, 0};
+        if (job.journal.verifies) {
+            pending = df_pending_of(&job, sequence.slot, head_of(0));
+        }
         return true;
     }
 
-    DF_KERNEL_FN void zero_rows(int begin, int end) const {
+    DF_KERNEL_FN void zero_rows(int begin, int end) const DF_LOCAL {
         DF_NO_UNROLL
         for (int member = 0; member < members; member++) {
             zero_output(job, begin + warp, end, DF_WINDOW_WARPS, head_of(member), first_row,
@@ -159,7 +160,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         }
     }
 
-    DF_KERNEL_FN void close_padding() const {
+    DF_KERNEL_FN void close_padding() const DF_LOCAL {
         if (sequence.slot < 0) {
             if (owns_keys && key_head == 0 && warp == 0 && lane == 0) {
                 record_fault(job, sequence);
@@ -174,24 +175,24 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     // The journal
 
     // Where the window's first token goes.
-    DF_KERNEL_FN int new_entry() const {
+    DF_KERNEL_FN int new_entry() const DF_LOCAL {
         return df_ring_wrap(pending.first + pending.count, job.journal.capacity);
     }
 
-    DF_KERNEL_FN int entry_offset(int entry) const {
+    DF_KERNEL_FN int entry_offset(int entry) const DF_LOCAL {
         return df_ring_wrap(entry, job.journal.capacity) * job.journal.entry_stride;
     }
 
-    DF_KERNEL_FN df_entry first_entry(int member) const {
+    DF_KERNEL_FN df_entry first_entry(int member) const DF_LOCAL {
         return df_entry_at(&job, sequence.slot, 0, key_head, head_of(member));
     }
 
-    DF_KERNEL_FN bool writes_back() const {
+    DF_KERNEL_FN bool writes_back() const DF_LOCAL {
         return job.journal.verifies && pending.count >= job.journal.write_back_after;
     }
 
     // Starts copying every `step`-th pending entry from `first` on.
-    DF_KERNEL_FN void stage_pending(int first, int step) const {
+    DF_KERNEL_FN void stage_pending(int first, int step) const DF_LOCAL {
         DF_NO_UNROLL
         for (int member = 0; job.journal.verifies && member < members; member++) {
             const df_entry entry = first_entry(member);
@@ -217,7 +218,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     }
 
     // By one warp, once every reader of the cursors is done.
-    DF_KERNEL_FN void move_cursors() const {
+    DF_KERNEL_FN void move_cursors() const DF_LOCAL {
         if (split == 0 && lane < members && writes_back()) {
             df_cursors(&job, sequence.slot)[job.journal.applied_offset + head_of(lane)] =
                 new_entry();
@@ -229,7 +230,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
 
     // The stages
 
-    DF_KERNEL_FN Run run_from(int first) const {
+    DF_KERNEL_FN Run run_from(int first) const DF_LOCAL {
         return {first, df_min(sequence.length - first, geometry.run_tokens)};
     }
 
@@ -237,7 +238,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     template <int TOKENS>
     DF_KERNEL_FN void stage_run(RawViews views, Run run,
                                 DF_LOCAL const RunBits<kRunValues, TOKENS> &bits,
-                                DF_SHARED float *to) const {
+                                DF_SHARED float *to) const DF_LOCAL {
         const bool is_key = views.input != DF_V;
         const bool appends = job.journal.verifies && (owns_keys || !is_key);
         float x[TOKENS][kRunValues] = {};
@@ -269,11 +270,11 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     }
 
     // A lane takes a token. Those past the last repeat it, which saves a branch.
-    DF_KERNEL_FN int gate_token() const {
+    DF_KERNEL_FN int gate_token() const DF_LOCAL {
         return df_min(lane % DF_WINDOW_TOKENS, sequence.length - 1);
     }
 
-    DF_KERNEL_FN void stage_gates(int member, GateBits bits) const {
+    DF_KERNEL_FN void stage_gates(int member, GateBits bits) const DF_LOCAL {
         const Gates ready = prepare_gates(job, bits);
         const int t = gate_token();
         store_shared_if(lane == t, gates(member) + 2 * t, ready.decay);
@@ -288,7 +289,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     // is false if the caller will store the state.
     template <bool READS_AHEAD>
     DF_KERNEL_FN void run_rows(DF_LOCAL State<CHUNKS, ROWS> &state, StoredRows pooled, int member,
-                               int row, bool commits) const {
+                               int row, bool commits) const DF_LOCAL {
         DF_NO_UNROLL
         for (int i = 0; i < pending.count; i++) {
             state.replay(old_keys() + i * kColumns,
@@ -315,7 +316,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     // `first` is the views' first column within the head.
     template <int N>
     DF_KERNEL_FN void finish_token(OutputViews views, PostFactors<N> factors, int member, int t,
-                                   int first) const {
+                                   int first) const DF_LOCAL {
         DF_SHARED const float *outputs = values(member, t) + lane;
         float squares = 0;
         DF_UNROLL

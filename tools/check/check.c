@@ -64,7 +64,7 @@ static bool run_group(const Options *options, Device *device, const NamedGroup *
     return !check.first_failure[0];
 }
 
-static bool run_groups(const Options *options) {
+void begin_group_table(void) {
     static const Column columns[] = {
         {"backend", "back end", 8, TEXT_COLUMN},
         {"group", "group", 12, TEXT_COLUMN},
@@ -75,6 +75,21 @@ static bool run_groups(const Options *options) {
         {"first_failure", NULL, 0, TEXT_COLUMN},
     };
     report_table("groups", columns, COUNT(columns));
+}
+
+bool run_groups_on(const Options *options, Device *device) {
+    require_known_names(options, group_exists);
+    bool passed = true;
+    for (int32_t i = 0; i < COUNT(groups); i++) {
+        if (is_selected(options, groups[i].name)) {
+            passed &= run_group(options, device, &groups[i]);
+        }
+    }
+    return passed;
+}
+
+static bool run_groups(const Options *options) {
+    begin_group_table();
     bool passed = true;
     for (df_backend backend = DF_CPU_SCALAR; backend < DF_BACKEND_COUNT; backend++) {
         if (options->has_backend ? backend != options->backend
@@ -83,11 +98,7 @@ static bool run_groups(const Options *options) {
         }
         Device *device = device_open(backend, options->threads);
         device->context.switches = options->switches;
-        for (int32_t i = 0; i < COUNT(groups); i++) {
-            if (is_selected(options, groups[i].name)) {
-                passed &= run_group(options, device, &groups[i]);
-            }
-        }
+        passed &= run_groups_on(options, device);
     }
     report_flag("passed", "passed", passed);
     return passed;

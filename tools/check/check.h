@@ -2,6 +2,7 @@
 #ifndef TOOLS_CHECK_H
 #define TOOLS_CHECK_H
 
+#include "options.h"
 #include "support/model.h"
 
 typedef struct Check {
@@ -25,6 +26,10 @@ typedef void Group(Check *check);
 Group check_windows, check_prompts, check_batches, check_golden, check_stages, check_conventions,
     check_shapes, check_contexts, check_accuracy, check_faults, check_errors, check_graphs,
     check_cache, check_cache_errors;
+
+/* The groups that the options select, each as a row of the report's table. */
+void begin_group_table(void);
+bool run_groups_on(const Options *options, Device *device);
 
 /* Prints golden_hashes.inc from this device's results. */
 void print_golden_hashes(Check *check);

@@ -31,15 +31,16 @@ df_gpu gpu_of(const df_context *context) {
             context};
 }
 
-size_t workspace(const df_context * /*context*/, const df_job *job) {
-    return df_gpu_workspace(job);
+size_t workspace(const df_context *context, const df_job *job) {
+    const df_gpu gpu = gpu_of(context);
+    return df_gpu_workspace(&gpu, job);
 }
 
 df_status run(const df_context *context, df_job *job) {
     const df_gpu gpu = gpu_of(context);
     job->fault = fault_word(context);
     DF_TRY(df_gpu_run_windows(&gpu, job));
-    return df_gpu_may_have_prompts(job) ? df_gpu_run_prompts(&gpu, job) : DF_OK;
+    return df_gpu_may_have_prompts(&gpu, job) ? df_gpu_run_prompts(&gpu, job) : DF_OK;
 }
 
 df_status pre(const df_context *context, df_job *job) {

@@ -1,0 +1,131 @@
+"""Small cases with pinned hashes, which every device must reproduce.
+
+Inputs come from a hash function, so they do not depend on PyTorch's version or the platform.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deltafold._cache import StateCache
+from deltafold._gdn import gdn
+from deltafold._weights import Gate, GdnShape, GdnWeights
+
+
+class Draws(NamedTuple):
+    """Repeatable tensors of one type on one device."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def uniform(self, name: str, bound: float, *shape: int) -> Tensor:
+        """Between -bound and bound, which is a power of two so that nothing rounds in float32."""
+        noise = hashlib.shake_128(name.encode()).digest(2 * torch.Size(shape).numel())
+        integers = torch.frombuffer(bytearray(noise), dtype=torch.int16).view(shape)
+        return (integers.float() * (bound / 32768)).to(self.dtype).to(self.device)
+
+    def weights(self, shape: GdnShape, gate: Gate = "sigmoid") -> GdnWeights:
+        conv = self.uniform("conv", 1, shape.channels, 4)
+        a_log = self.uniform("A_log", 2, shape.value_heads)
+        dt_bias = self.uniform("dt_bias", 4, shape.value_heads)
+        norm = self.uniform("norm", 2, shape.value_size)
+        return GdnWeights(conv, a_log, dt_bias, norm, shape.key_heads, gate)
+
+    def inputs(self, shape: GdnShape, tokens: int, bound: float = 2) -> tuple[Tensor, ...]:
+        """qkv, z, a and b, as views of one projection."""
+        widths = [shape.channels, shape.value_width, shape.value_heads, shape.value_heads]
+        return torch.split(self.uniform("inputs", bound, tokens, sum(widths)), widths, dim=1)
+
+    def pools(self, shape: GdnShape, state_bound: float = 1 / 16) -> tuple[Tensor, Tensor]:
+        size = (1, shape.value_heads, shape.value_size, shape.key_size)
+        state = self._replace(dtype=torch.float32).uniform("state", state_bound, *size)
+        return state, self.uniform("history", 2, 1, 3, shape.channels)
+
+
+_TUNED = GdnShape(2, 6, 128, 128)
+
+
+def _layer(shape: GdnShape, tokens: int, draws: Draws, bound: float = 2) -> list[Tensor]:
+    state, history = draws.pools(shape)
+    qkv, z, a, b = draws.inputs(shape, tokens, bound)
+    planes = torch.zeros(5, tokens, shape.value_width, dtype=torch.float32, device=draws.device)
+    weights = draws.weights(shape, "silu")
+    y = gdn(weights, qkv, z, a, b, state, history, tokens // 2 + 1, exact=True, prepared=planes)
+    return [y, planes, state, history]
+
+
+def _speculation(draws: Draws) -> list[Tensor]:
+    cache = StateCache([draws.weights(_TUNED)], slots=2, write_back_after=4)
+    qkv, z, a, b = draws.inputs(_TUNED, 4)
+    outputs = [cache.prefill(0, qkv, z, a, b, [0], exact=True)]
+    cache.fork([0], [1])
+    for accepted in (3, 2, 1):
+        outputs.append(cache.verify(0, qkv, z, a, b, [1]))
+        cache.commit([1], [accepted])
+    return [*outputs, *cache.export(0, 1)]
+
+
+def _subnormals(draws: Draws) -> list[Tensor]:
+    """With no input, a tiny state decays past the smallest normal number."""
+    state, history = draws.pools(_TUNED, state_bound=2.0**-108)
+    qkv, z, a, b = draws.inputs(_TUNED, 8)
+    gdn(draws.weights(_TUNED), torch.zeros_like(qkv), z, a, b, state, history.zero_())
+    return [state]
+
+
+class Case(NamedTuple):
+    run: Callable[[Draws], list[Tensor]]
+    dtype: torch.dtype
+    pinned: str
+
+
+FIRST_USE = {
+    "token": Case(partial(_layer, _TUNED, 1), torch.float16, "793edeea959eba50"),
+    "window": Case(partial(_layer, _TUNED, 8), torch.bfloat16, "cf06ea32512dbe41"),
+    "prompt": Case(partial(_layer, _TUNED, 40), torch.float32, "0dc1dd42dbabf746"),
+    "speculation": Case(_speculation, torch.float32, "75ec80ee609f2f3c"),
+}
+ALL = FIRST_USE | {
+    "narrow token": Case(
+        partial(_layer, GdnShape(2, 4, 48, 64), 1), torch.float32, "a552553a57398750"
+    ),
+    "narrow window": Case(
+        partial(_layer, GdnShape(2, 4, 48, 64), 16), torch.float32, "b430a8b580a65ad5"
+    ),
+    "narrow prompt": Case(
+        partial(_layer, GdnShape(2, 4, 48, 64), 40), torch.bfloat16, "642a62165204d37d"
+    ),
+    "wide token": Case(
+        partial(_layer, GdnShape(1, 2, 256, 192), 1), torch.float32, "73621e8645bfae44"
+    ),
+    "wide window": Case(
+        partial(_layer, GdnShape(1, 2, 256, 192), 8), torch.float32, "791466a2b65c8a4f"
+    ),
+    "wide prompt": Case(
+        partial(_layer, GdnShape(1, 2, 256, 192), 20), torch.float16, "2b9f8bb694a3dc29"
+    ),
+    "one-head prompt": Case(
+        partial(_layer, GdnShape(1, 1, 128, 128), 40), torch.float32, "f25f02f4f970f4c2"
+    ),
+    "headline prompt": Case(
+        partial(_layer, GdnShape(16, 48, 128, 128), 20), torch.bfloat16, "64627283dae539f3"
+    ),
+    "extreme gates": Case(partial(_layer, _TUNED, 8, bound=128), torch.float32, "6ac1d3ec7814001e"),
+    "subnormals": Case(_subnormals, torch.float32, "588cf418a68edab9"),
+}
+
+
+def hash_of(case: Case, device: torch.device) -> str:
+    digest = hashlib.sha256()
+    with torch.no_grad(), torch.device("cpu"):
+        for tensor in case.run(Draws(device, case.dtype)):
+            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def wrong_cases(device: torch.device, names: Iterable[str]) -> list[str]:
+    return [name for name in names if hash_of(ALL[name], device) != ALL[name].pinned]

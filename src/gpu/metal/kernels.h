@@ -1,0 +1,108 @@
+/* The Metal kernels and their arguments: one table, for the source and for the C that launches it.
+ *
+ * A kernel's structs arrive as bytes in buffer 0. Metal reaches memory only through bound buffers,
+ * so each pointer that the kernel may follow arrives as a buffer too, in the order listed here. */
+#ifndef DF_METAL_KERNELS_H
+#define DF_METAL_KERNELS_H
+
+#include "gpu/gdn_geometry.h"
+#include "journal.h"
+
+/* X(parameter, field) */
+#define DF_BATCH_BUFFERS(X)                                                                        \
+    X(cu_seqlens, job.batch.cu_seqlens)                                                            \
+    X(slots, job.batch.slots)                                                                      \
+    X(fresh, job.batch.fresh)                                                                      \
+    X(commit_counts, job.batch.commit_counts)                                                      \
+    X(checkpoint_rows, job.batch.checkpoint_rows)                                                  \
+    X(checkpoint_slots, job.batch.checkpoint_slots)                                                \
+    X(fault, job.fault)
+#define DF_HISTORY_BUFFERS(X) X(histories, job.histories.rows.data) X(cursors, job.journal.cursors)
+#define DF_STATE_BUFFERS(X) X(states, job.states.data) X(entries, job.journal.entries)
+#define DF_OUTPUT_BUFFERS(X) X(output, job.output.data) X(prepared, job.prepared)
+#define DF_GATED_NORM_BUFFERS(X) X(z, job.z.data) X(norm_weight, job.weights.norm.data)
+#define DF_INPUT_BUFFERS(X)                                                                        \
+    X(q, job.inputs[DF_Q].data)                                                                    \
+    X(k, job.inputs[DF_K].data)                                                                    \
+    X(v, job.inputs[DF_V].data)                                                                    \
+    X(a, job.inputs[DF_A].data)                                                                    \
+    X(b, job.inputs[DF_B].data)                                                                    \
+    X(conv_weight, job.weights.conv.data)                                                          \
+    X(decay_weight, job.weights.decay.data)                                                        \
+    X(dt_bias, job.weights.dt_bias.data)
+#define DF_FEATURE_BUFFERS(X)                                                                      \
+    X(feature_q, job.features[DF_Q].data)                                                          \
+    X(feature_k, job.features[DF_K].data)                                                          \
+    X(feature_v, job.features[DF_V].data)                                                          \
+    X(feature_decay, job.features[DF_A].data)                                                      \
+    X(feature_beta, job.features[DF_B].data)                                                       \
+    X(live, more.live)
+
+/* clang-format off */
+#define DF_WINDOW_BUFFERS(X)                                                                       \
+    DF_BATCH_BUFFERS(X) DF_INPUT_BUFFERS(X) DF_HISTORY_BUFFERS(X) DF_STATE_BUFFERS(X)              \
+    DF_GATED_NORM_BUFFERS(X) DF_OUTPUT_BUFFERS(X) X(initial_states, job.states.initial)
+#define DF_SCAN_BUFFERS(X)                                                                         \
+    DF_BATCH_BUFFERS(X) DF_FEATURE_BUFFERS(X) DF_OUTPUT_BUFFERS(X) X(states, job.states.data)      \
+    X(initial_states, job.states.initial) X(carry_in, more.carry_in) X(carry_out, more.carry_out)
+#define DF_PRE_BUFFERS(X)                                                                          \
+    DF_BATCH_BUFFERS(X) DF_INPUT_BUFFERS(X) DF_HISTORY_BUFFERS(X) DF_FEATURE_BUFFERS(X)
+#define DF_POST_BUFFERS(X)                                                                         \
+    DF_GATED_NORM_BUFFERS(X) DF_OUTPUT_BUFFERS(X) X(o, job.o.data) X(live, more.live)
+#define DF_HISTORIES_BUFFERS(X)                                                                    \
+    DF_BATCH_BUFFERS(X) DF_HISTORY_BUFFERS(X) X(qkv, job.inputs[DF_Q].data)
+#define DF_SETTLE_BUFFERS(X) DF_BATCH_BUFFERS(X) DF_STATE_BUFFERS(X) X(cursors, job.journal.cursors)
+#define DF_TRANSFER_BUFFERS(X)                                                                     \
+    DF_HISTORY_BUFFERS(X) DF_STATE_BUFFERS(X) X(state, more.state) X(history, more.history)
+#define DF_ON_SLOTS_BUFFERS(X)                                                                     \
+    X(cache, job.memory) X(slots, job.slots) X(operands, job.operands) X(fault, job.fault)
+
+/* X(family, the type of `job`, the type of `more`) */
+#define DF_METAL_FAMILIES(X)                                                                       \
+    X(WINDOW,    df_job,       df_window_geometry)                                                 \
+    X(SCAN,      df_job,       df_prompt_pass)                                                     \
+    X(PRE,       df_job,       df_prompt_pass)                                                     \
+    X(POST,      df_job,       df_prompt_pass)                                                     \
+    X(HISTORIES, df_job,       df_prompt_pass)                                                     \
+    X(SETTLE,    df_job,       int32_t)                                                            \
+    X(TRANSFER,  df_job,       df_transfer)                                                        \
+    X(ON_SLOTS,  df_slots_job, int32_t)
+
+/* Threadgroup memory has its size in the source, because PyTorch cannot set one at dispatch. */
+enum { DF_METAL_TOKEN_BYTES = 5120, DF_METAL_MOST_BYTES = 32768 };
+
+/* X(name, family, variant, most threads, threadgroup bytes, body). A launch takes the first kernel
+ * of its family and variant that has enough bytes. */
+#define DF_METAL_KERNELS_WITH_MEMORY(X)                                                            \
+    X(df_token_64,      WINDOW,   DF_TILING_64,       256, DF_METAL_TOKEN_BYTES, gdn_window<4, 2>) \
+    X(df_token_128,     WINDOW,   DF_TILING_128,      256, DF_METAL_TOKEN_BYTES, gdn_window<8, 2>) \
+    X(df_token_256,     WINDOW,   DF_TILING_256,      256, DF_METAL_TOKEN_BYTES, gdn_window<16, 1>)\
+    X(df_window_64,     WINDOW,   DF_TILING_64,       256, DF_METAL_MOST_BYTES,  gdn_window<4, 2>) \
+    X(df_window_128,    WINDOW,   DF_TILING_128,      256, DF_METAL_MOST_BYTES,  gdn_window<8, 2>) \
+    X(df_window_256,    WINDOW,   DF_TILING_256,      256, DF_METAL_MOST_BYTES,  gdn_window<16, 1>)\
+    X(df_scan_64,       SCAN,     DF_TILING_64,       128, DF_METAL_MOST_BYTES,  gdn_scan<4, 2>)   \
+    X(df_scan_128_thin, SCAN,     DF_TILING_128_THIN, 128, DF_METAL_MOST_BYTES,  gdn_scan<8, 1>)   \
+    X(df_scan_128,      SCAN,     DF_TILING_128,      128, DF_METAL_MOST_BYTES,  gdn_scan<8, 2>)   \
+    X(df_scan_256,      SCAN,     DF_TILING_256,      128, DF_METAL_MOST_BYTES,  gdn_scan<16, 1>)  \
+    X(df_on_slots,      ON_SLOTS, 0,                  512, 64,                   on_slots)
+
+#define DF_METAL_KERNELS_WITHOUT_MEMORY(X)                                                         \
+    X(df_pre_128,   PRE,       0, 128, 0, gdn_pre<4>)                                              \
+    X(df_pre_256,   PRE,       1, 128, 0, gdn_pre<8>)                                              \
+    X(df_post_128,  POST,      0, 128, 0, gdn_post<4>)                                             \
+    X(df_post_256,  POST,      1, 128, 0, gdn_post<8>)                                             \
+    X(df_histories, HISTORIES, 0, 128, 0, gdn_histories)                                           \
+    X(df_settle,    SETTLE,    0, 128, 0, settle)                                                  \
+    X(df_copy_slot, TRANSFER,  0, 128, 0, cache_transfer)
+/* clang-format on */
+
+#define DF_METAL_KERNELS(X) DF_METAL_KERNELS_WITH_MEMORY(X) DF_METAL_KERNELS_WITHOUT_MEMORY(X)
+
+#define DF_DEFINE_ARGUMENTS(family, Job, More)                                                     \
+    typedef struct df_##family##_arguments {                                                       \
+        Job job;                                                                                   \
+        More more;                                                                                 \
+    } df_##family##_arguments;
+DF_METAL_FAMILIES(DF_DEFINE_ARGUMENTS)
+
+#endif

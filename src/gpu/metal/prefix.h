@@ -1,0 +1,135 @@
+// What the kernels in src/gpu need from Metal. cuda/prefix.cuh says what each name means.
+#pragma once
+
+// Safe math alone still fuses a * b + c.
+#pragma METAL fp math_mode(safe)
+#pragma METAL fp contract(off)
+
+#include <metal_stdlib>
+
+#define DF_INLINE static inline __attribute__((always_inline, unused))
+#define DF_KERNEL_FN inline __attribute__((always_inline))
+#define DF_GLOBAL device
+#define DF_SHARED threadgroup
+#define DF_LOCAL thread
+#define DF_UNROLL _Pragma("clang loop unroll(full)")
+#define DF_NO_UNROLL _Pragma("clang loop unroll(disable)")
+#define DF_RARELY(condition) (condition)
+
+typedef float vf;
+
+DF_INLINE float f32_fma(float a, float b, float c) { return metal::fma(a, b, c); }
+DF_INLINE float f32_divide(float a, float b) { return metal::precise::divide(a, b); }
+DF_INLINE float f32_sqrt(float x) { return metal::precise::sqrt(x); }
+
+DF_INLINE float vf_splat(float x) { return x; }
+DF_INLINE float vf_add(float a, float b) { return a + b; }
+DF_INLINE float vf_sub(float a, float b) { return a - b; }
+DF_INLINE float vf_mul(float a, float b) { return a * b; }
+DF_INLINE float vf_fma(float a, float b, float c) { return f32_fma(a, b, c); }
+DF_INLINE float vf_negate(float x) { return -x; }
+DF_INLINE float vf_reciprocal(float x) { return f32_divide(1.0F, x); }
+// Metal's max and min would drop a NaN.
+DF_INLINE float vf_at_least(float x, float bound) { return x < bound ? bound : x; }
+DF_INLINE float vf_at_most(float x, float bound) { return x > bound ? bound : x; }
+DF_INLINE float vf_low_bits_as_exponent(float x) {
+    return as_type<float>(as_type<uint32_t>(x) << 23);
+}
+
+namespace df {
+
+DF_KERNEL_FN float4 make_float4(float x, float y, float z, float w) { return float4{x, y, z, w}; }
+
+DF_KERNEL_FN float f32_from_bits(uint32_t bits) { return as_type<float>(bits); }
+DF_KERNEL_FN uint32_t f32_bits(float x) { return as_type<uint32_t>(x); }
+DF_KERNEL_FN float f32_from_f16(uint16_t bits) { return float(as_type<half>(bits)); }
+DF_KERNEL_FN uint16_t f16_from_f32(float x) { return as_type<uint16_t>(half(x)); }
+
+// In integers, because the type bfloat needs Metal 3.1.
+DF_KERNEL_FN uint16_t bf16_from_f32(float x) {
+    const uint32_t bits = f32_bits(x);
+    const uint32_t rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    return uint16_t((bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFF : rounded);
+}
+
+template <class T> DF_KERNEL_FN device T *kept(device T *address) { return address; }
+DF_KERNEL_FN int kept(int x) { return x; }
+
+// A warp is a simdgroup, which has 32 lanes on every Apple GPU.
+
+DF_KERNEL_FN float shuffle_xor(float x, int mask) {
+    return metal::simd_shuffle_xor(x, uint16_t(mask));
+}
+
+DF_KERNEL_FN float shuffle_from(float x, int lane) {
+    return metal::simd_shuffle(x, uint16_t(lane));
+}
+
+DF_KERNEL_FN uint32_t warp_max(uint32_t x) { return metal::simd_max(x); }
+DF_KERNEL_FN void warp_barrier() { metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup); }
+DF_KERNEL_FN int warp_uniform(int x) { return metal::simd_broadcast_first(x); }
+
+// A block is a threadgroup. Kernels also rely on the barrier to order their use of device memory.
+DF_KERNEL_FN void block_barrier() {
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device);
+}
+
+DF_KERNEL_FN float4 load_streaming(device const float *from) {
+    return *reinterpret_cast<device const float4 *>(from);
+}
+
+DF_KERNEL_FN void store_streaming(device float *to, float4 quad) {
+    *reinterpret_cast<device float4 *>(to) = quad;
+}
+
+DF_KERNEL_FN void load_bits_if(bool condition, device const void *from, int bytes,
+                               thread uint32_t &bits) {
+    if (condition) {
+        bits = bytes == 4 ? *static_cast<device const uint32_t *>(from)
+                          : uint32_t(*static_cast<device const uint16_t *>(from));
+    }
+}
+
+DF_KERNEL_FN void store_bits_if(bool condition, device void *to, int bytes, uint32_t bits) {
+    if (condition && bytes == 4) {
+        *static_cast<device uint32_t *>(to) = bits;
+    } else if (condition) {
+        *static_cast<device uint16_t *>(to) = uint16_t(bits);
+    }
+}
+
+DF_KERNEL_FN void store_global_if(bool condition, device float *to, float x) {
+    if (condition) {
+        *to = x;
+    }
+}
+
+DF_KERNEL_FN void store_shared_if(bool condition, threadgroup float *to, float x) {
+    if (condition) {
+        *to = x;
+    }
+}
+
+// Metal has no asynchronous copies.
+DF_KERNEL_FN void start_copy_16(threadgroup float *to, device const float *from) {
+    *reinterpret_cast<threadgroup float4 *>(to) = load_streaming(from);
+}
+
+DF_KERNEL_FN void start_copy_4(threadgroup float *to, device const float *from) { *to = *from; }
+DF_KERNEL_FN void wait_for_copies() {}
+
+// Nor has it prefetch hints, dependent launch or clusters. The plan asks for none of the last two.
+
+DF_KERNEL_FN void prefetch(device const void *) {}
+DF_KERNEL_FN void prefetch_range(device const void *, int, int) {}
+DF_KERNEL_FN int32_t peek(device const int32_t *word) { return *word; }
+DF_KERNEL_FN void wait_for_earlier_kernels() {}
+DF_KERNEL_FN void wait_after_setup() {}
+DF_KERNEL_FN void cluster_check_in() {}
+DF_KERNEL_FN void cluster_wait() {}
+DF_KERNEL_FN void open_mailbox(threadgroup float *) {}
+DF_KERNEL_FN void expect_mail(threadgroup float *, int) {}
+DF_KERNEL_FN void send_to_block_if(bool, threadgroup const float *, threadgroup float *, int) {}
+DF_KERNEL_FN void wait_for_mail(threadgroup float *) {}
+
+} // namespace df
