@@ -1,0 +1,62 @@
+# A short front for CMake. Everything lands in build/ and .venv/.
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# Extra arguments, such as -DDF_CUDA=OFF or -DDF_CUDA_ARCHITECTURES=89.
+CMAKE_ARGS ?=
+
+VENV_PYTHON = $(abspath $(VENV))/bin/python
+SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.metal')
+TIDY = $(VENV)/bin/clang-tidy --quiet
+CUDA_ROOT = $(patsubst %/bin/nvcc,%,$(shell command -v nvcc))
+# clang does not take nvcc's command lines.
+CUDA_TIDY_FLAGS = -x cuda --cuda-host-only --cuda-path=$(CUDA_ROOT) -nocudalib -std=c++17 \
+    -Wno-unknown-cuda-version -I$(CURDIR)/src -I$(CURDIR)/include -DDF_HAS_CUDA=1
+
+.PHONY: build run test test-sanitizers lint format clean
+
+build:
+	cmake -B $(BUILD) $(CMAKE_ARGS)
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+run: build
+	$(BUILD)/deltafold demo
+
+# The package's dependencies alone: the tests import it from the build folder.
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV_PYTHON) -c 'import tomllib; p = tomllib.load(open("$<", "rb"))["project"]; \
+	    print(*p["dependencies"], *p["optional-dependencies"]["test"], sep="\n")' > $(VENV)/requirements.txt
+	$(VENV_PYTHON) -m pip install --quiet --no-compile --requirement $(VENV)/requirements.txt
+	touch $@
+
+test: $(VENV)/installed
+	$(MAKE) build CMAKE_ARGS="$(CMAKE_ARGS) -DDF_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)"
+	ctest --test-dir $(BUILD) --output-on-failure
+	PYTHONPATH=$(BUILD)/python $(VENV_PYTHON) -m pytest
+
+test-sanitizers:
+	$(MAKE) build BUILD=$(BUILD)/sanitizers CMAKE_ARGS="-DDF_CUDA=OFF -DDF_SANITIZE=address,undefined"
+	ctest --test-dir $(BUILD)/sanitizers --output-on-failure
+
+# After `make test`, whose compile commands clang-tidy reads.
+lint: $(VENV)/installed
+	$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
+	git ls-files '*.c' '*.cpp' ':!integrations' | \
+	    xargs -n 8 -P $(JOBS) $(TIDY) -p $(BUILD) --extra-arg=-I$(CURDIR)/include
+ifneq ($(CUDA_ROOT),)
+	git ls-files '*.cu' | xargs -P $(JOBS) -I{} $(TIDY) {} -- $(CUDA_TIDY_FLAGS)
+endif
+	$(VENV_PYTHON) -m ruff format --check
+	$(VENV_PYTHON) -m ruff check
+	$(VENV_PYTHON) -m mypy
+
+format: $(VENV)/installed
+	$(VENV)/bin/clang-format -i $(SOURCES)
+	$(VENV_PYTHON) -m ruff format
+
+clean:
+	rm -rf $(BUILD)
+
+include make/*.mk
