@@ -42,6 +42,10 @@ static size_t bytes_of(const df_cache *cache, const cache_layout *layout) {
     return (size_t)(cache->slots * layout->slot) * sizeof(float);
 }
 
+static df_region memory_region(const df_cache *cache, const cache_layout *layout) {
+    return df_array_region("cache.memory", cache->memory, (int64_t)bytes_of(cache, layout), 1);
+}
+
 df_status df_cache_size(const df_cache *cache, size_t *bytes) {
     DF_REQUIRE(bytes, "bytes is NULL");
     df_job job = {0};
@@ -143,10 +147,15 @@ static df_status run_on_slots(const df_context *context, const df_cache *cache,
     if (list->count == 0) {
         return DF_OK;
     }
+    const char *operands_name = operation == DF_SLOTS_COMMIT ? "accepted" : "sources";
     if (operation != DF_SLOTS_RESET) {
-        DF_TRY(df_check_pointer(operation == DF_SLOTS_COMMIT ? "accepted" : "sources", operands,
-                                sizeof *operands));
+        DF_TRY(df_check_pointer(operands_name, operands, sizeof *operands));
     }
+    const df_region regions[] = {
+        memory_region(cache, &layout),
+        df_array_region("slots", list->slots, list->count, sizeof *list->slots),
+        df_array_region(operands_name, operands, list->count, sizeof *operands)};
+    DF_TRY(df_check_apart(regions, 1, 3));
     df_slots_job job = {.memory = cache->memory,
                         .slot_stride = layout.slot,
                         .slots = list->slots,
@@ -186,11 +195,10 @@ static df_status run_transfer(const df_context *context, const df_cache *cache, 
     DF_TRY(df_check_pointer("state", transfer.state, sizeof(float)));
     DF_TRY(df_check_pointer("history", transfer.history, sizeof(float)));
     const df_region regions[] = {
-        df_region_of("state", df_f32_tensor(transfer.state, 0), 1, layout.states),
-        df_region_of("history", df_f32_tensor(transfer.history, 0), 1,
-                     DF_HISTORY_ROWS * df_job_channels(&job)),
-        df_region_of("cache.memory", df_f32_tensor(cache->memory, 0), 1,
-                     cache->slots * layout.slot)};
+        df_array_region("state", transfer.state, layout.states, sizeof(float)),
+        df_array_region("history", transfer.history, DF_HISTORY_ROWS * df_job_channels(&job),
+                        sizeof(float)),
+        memory_region(cache, &layout)};
     DF_TRY(df_check_apart(regions, 2, 3));
     return df_gdn_device_of(context)->transfer(context, &job, &transfer);
 }

@@ -43,7 +43,7 @@ df_status df_gdn_pre(const df_context *context, const df_gdn_pre_args *args) {
     DF_TRY(df_job_set_pre(&job, &args->weights, args->qkv, args->a, args->b));
     DF_TRY(df_job_set_histories(&job, &args->histories));
     DF_TRY(df_job_set_features(&job, &args->features, true));
-    DF_TRY(df_job_check_apart(&job));
+    DF_TRY(df_job_check_apart(&job, NULL, 0));
     return job.batch.tokens == 0 ? DF_OK : df_gdn_device_of(context)->pre(context, &job);
 }
 
@@ -64,16 +64,9 @@ static df_status set_initial_states(df_job *job, const df_gdn_delta_args *args) 
         return DF_OK;
     }
     DF_TRY(df_check_pointer("initial_states", args->initial_states, sizeof(float)));
-    const df_job_states *states = &job->states;
-    const int64_t floats = df_state_offset(job, args->states.slots - 1, job->value_heads - 1) +
-                           (job->value_size - 1) * states->value_stride +
-                           (job->key_size - 1) * states->key_stride + 1;
+    DF_REQUIRE(args->initial_states != job->states.data, "states overlaps initial_states");
     job->states.initial = (float *)args->initial_states;
-    const df_region regions[] = {
-        df_region_of("initial_states", df_f32_tensor(states->initial, 0), 1, floats),
-        df_region_of("states", df_f32_tensor(states->data, 0), 1, floats),
-        df_region_of("o", job->output, job->batch.tokens, df_job_width(job))};
-    return df_check_apart(regions, 1, job->batch.tokens > 0 ? 3 : 2);
+    return DF_OK;
 }
 
 df_status df_gdn_delta(const df_context *context, const df_gdn_delta_args *args) {
@@ -109,6 +102,6 @@ df_status df_gdn_post(const df_context *context, const df_gdn_post_args *args) {
     job.batch.tokens = args->tokens;
     DF_TRY(df_check_input("o", args->o, args->tokens, df_job_width(&job), &job.o));
     DF_TRY(df_job_set_post(&job, &args->weights, args->z, args->y, args->prepared));
-    DF_TRY(df_job_check_apart(&job));
+    DF_TRY(df_job_check_apart(&job, NULL, 0));
     return args->tokens == 0 ? DF_OK : df_gdn_device_of(context)->post(context, &job);
 }

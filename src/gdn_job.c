@@ -241,43 +241,113 @@ df_status df_job_set_layer(df_job *job, const df_gdn_weights *weights, const df_
 }
 
 typedef struct region_list {
-    df_region regions[2 * DF_INPUTS + 4];
+    df_region regions[32]; /* more than the arguments of any one call */
     int32_t count;
 } region_list;
 
-static void list_region(region_list *list, const char *name, df_tensor view, int64_t rows,
-                        int64_t columns) {
-    if (view.data) {
-        list->regions[list->count++] = df_region_of(name, view, rows, columns);
+static void list_region(region_list *list, df_region region) {
+    if (region.start) {
+        list->regions[list->count++] = region;
     }
 }
 
-df_status df_job_check_apart(const df_job *job) {
+static df_region states_region(const df_job *job, const char *name, float *data) {
+    const df_job_states *states = &job->states;
+    const int64_t slot_floats = df_state_offset(job, 0, job->value_heads - 1) +
+                                (job->value_size - 1) * states->value_stride +
+                                (job->key_size - 1) * states->key_stride + 1;
+    return df_region_of(name, df_f32_tensor(data, states->slot_stride), job->batch.slot_count,
+                        slot_floats);
+}
+
+static void list_pools(region_list *list, const df_job *job) {
+    const int64_t slots = job->batch.slot_count;
+    if (job->journal.cursors) {
+        list_region(list, df_array_region("cache.memory", job->journal.cursors,
+                                          slots * job->journal.slot_stride, sizeof(int32_t)));
+        return;
+    }
+    list_region(list, states_region(job, "states", job->states.data));
+    df_region histories = df_region_of("histories", job->histories.rows, 1, df_job_channels(job));
+    histories.run_bytes += (DF_HISTORY_ROWS - 1) * job->histories.rows.row_bytes;
+    histories.rows = slots;
+    histories.row_bytes = job->histories.slot_bytes;
+    list_region(list, histories);
+}
+
+static void list_outputs(region_list *list, const df_job *job) {
     const int64_t rows = job->batch.tokens;
     const int64_t width = df_job_width(job);
+    list_region(list, df_region_of(job->has_post ? "y" : "o", job->output, rows, width));
+    if (job->prepared && rows > 0) {
+        const int64_t floats = DF_PREPARED_SUM_PLANE * job->plane_stride + rows * width / 16;
+        list_region(list, df_array_region("prepared", job->prepared, floats, sizeof(float)));
+    }
+    for (int32_t i = 0; job->features[DF_Q].data && i < DF_INPUTS; i++) {
+        list_region(list,
+                    df_region_of(feature_names[i], job->features[i], rows, df_job_columns(job, i)));
+    }
+}
+
+static void list_inputs(region_list *list, const df_job *job) {
+    const int64_t rows = job->batch.tokens;
+    if (job->has_pre) {
+        list_region(list, df_region_of("qkv", job->inputs[DF_Q], rows, df_job_channels(job)));
+    }
+    for (int32_t i = job->has_pre ? DF_A : DF_Q; i < DF_INPUTS; i++) {
+        list_region(list,
+                    df_region_of(input_name(job, i), job->inputs[i], rows, df_job_columns(job, i)));
+    }
+    list_region(list, df_region_of("z", job->z, rows, df_job_width(job)));
+    list_region(list, df_region_of("o", job->o, rows, df_job_width(job)));
+    if (job->states.initial != job->states.data) {
+        list_region(list, states_region(job, "initial_states", job->states.initial));
+    }
+}
+
+static void list_weights(region_list *list, const df_job *job) {
+    const df_job_weights *weights = &job->weights;
+    const char *decay_name = weights->decay_is_a_log ? "a_log" : "negative_exp_a_log";
+    list_region(list, df_region_of("conv_weight", weights->conv, df_job_channels(job), DF_TAPS));
+    list_region(list, df_region_of(decay_name, weights->decay, 1, job->value_heads));
+    list_region(list, df_region_of("dt_bias", weights->dt_bias, 1, job->value_heads));
+    list_region(list, df_region_of("norm_weight", weights->norm, 1, job->value_size));
+}
+
+static void list_indices(region_list *list, const df_job_batch *batch) {
+    const int64_t count = batch->sequences;
+    const int64_t word = sizeof(int32_t);
+    list_region(list, df_array_region("batch.cu_seqlens", batch->cu_seqlens, count + 1, word));
+    list_region(list, df_array_region("batch.slots", batch->slots, count, word));
+    list_region(list, df_array_region("batch.fresh", batch->fresh, count, 1));
+    list_region(list, df_array_region("batch.commit_counts", batch->commit_counts, count, word));
+    list_region(list, df_array_region("batch.checkpoint_rows", batch->checkpoint_rows,
+                                      batch->checkpoints, word));
+    list_region(list, df_array_region("batch.checkpoint_slots", batch->checkpoint_slots,
+                                      batch->checkpoints, word));
+}
+
+df_status df_job_check_apart(const df_job *job, const void *workspace, size_t workspace_bytes) {
     region_list list;
     list.count = 0;
-    list_region(&list, job->has_post ? "y" : "o", job->output, rows, width);
-    list_region(&list, "prepared", df_f32_tensor(job->prepared, 0), rows > 0,
-                DF_PREPARED_SUM_PLANE * job->plane_stride + rows * width / 16);
-    for (int32_t i = 0; i < DF_INPUTS; i++) {
-        list_region(&list, feature_names[i], job->features[i], rows, df_job_columns(job, i));
-    }
-    const int32_t outputs = list.count;
-    for (int32_t i = 0; i < DF_INPUTS; i++) {
-        list_region(&list, input_name(job, i), job->inputs[i], rows, df_job_columns(job, i));
-    }
-    list_region(&list, "z", job->z, rows, width);
-    list_region(&list, "o", job->o, rows, width);
-    return df_check_apart(list.regions, outputs, list.count);
+    list_outputs(&list, job);
+    list_region(&list,
+                df_array_region("context.workspace", workspace, (int64_t)workspace_bytes, 1));
+    list_pools(&list, job);
+    const int32_t written = list.count;
+    list_inputs(&list, job);
+    list_weights(&list, job);
+    list_indices(&list, &job->batch);
+    return df_check_apart(list.regions, written, list.count);
 }
 
 df_status df_job_run(const df_context *context, df_job *job) {
-    const df_gdn_device *device = df_gdn_device_of(context);
-    DF_TRY(df_job_check_apart(job));
     if (job->batch.tokens == 0) {
         return DF_OK;
     }
-    DF_TRY(df_check_workspace(context, device->workspace(context, job)));
+    const df_gdn_device *device = df_gdn_device_of(context);
+    const size_t workspace_bytes = device->workspace(context, job);
+    DF_TRY(df_check_workspace(context, workspace_bytes));
+    DF_TRY(df_job_check_apart(job, context->workspace, workspace_bytes));
     return device->run(context, job);
 }

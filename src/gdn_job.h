@@ -38,8 +38,8 @@ df_status df_job_set_features(df_job *job, const df_gdn_features *features, bool
 df_status df_job_set_layer(df_job *job, const df_gdn_weights *weights, const df_batch *batch,
                            const df_gdn_io *io);
 
-/* Refuses a finished job whose per-token outputs overlap each other or its per-token inputs. */
-df_status df_job_check_apart(const df_job *job);
+/* Refuses a finished job if its outputs, pools or workspace overlap anything else that it uses. */
+df_status df_job_check_apart(const df_job *job, const void *workspace, size_t workspace_bytes);
 
 /* Makes the last checks and runs a finished job that has the delta rule. */
 df_status df_job_run(const df_context *context, df_job *job);

@@ -4,8 +4,8 @@
 
 #include "gpu/metal/dispatch.h"
 
-_Static_assert((int)DF_F32 == DF_TYPE_F32 && (int)DF_BF16 == DF_TYPE_BF16 &&
-                   (int)DF_F16 == DF_TYPE_F16,
+_Static_assert(DF_F32 == (df_dtype)DF_TYPE_F32 && DF_BF16 == (df_dtype)DF_TYPE_BF16 &&
+                   DF_F16 == (df_dtype)DF_TYPE_F16,
                "kernels have their own names for df_dtype");
 
 /* Far past any real buffer, and small enough that sums of byte offsets cannot overflow. */
@@ -109,30 +109,31 @@ df_status df_check_output(const char *name, df_matrix matrix, int64_t rows, int6
     return check_matrix(name, matrix, rows, columns, true, view);
 }
 
-df_region df_region_of(const char *name, df_tensor view, int64_t rows, int64_t columns) {
-    return (df_region){name, (uintptr_t)view.data, rows, view.row_bytes,
-                       (columns - 1) * view.column_bytes + df_type_bytes(view.type)};
+/* From the region's first byte to past its last. */
+static uint64_t extent_of(const df_region *region) {
+    return (uint64_t)((region->rows - 1) * region->row_bytes + region->run_bytes);
 }
 
-/* For a region that starts no later than the other. */
-static bool overlap(const df_region *early, const df_region *late) {
-    const uint64_t distance = late->start - early->start;
-    if (early->rows == 0 || late->rows == 0 ||
-        distance >= (uint64_t)((early->rows - 1) * early->row_bytes + early->run_bytes)) {
+/* For a `late` that starts within the extent of `early`. */
+static bool interleave(const df_region *early, const df_region *late) {
+    if (early->rows == 1 || (late->rows > 1 && early->row_bytes != late->row_bytes)) {
         return false;
     }
-    if (early->rows == 1 || early->row_bytes != late->row_bytes) {
-        return true;
-    }
-    const int64_t column = (int64_t)distance % early->row_bytes;
-    return column < early->run_bytes || column + late->run_bytes > early->row_bytes;
+    const int64_t column = (int64_t)(late->start - early->start) % early->row_bytes;
+    return column >= early->run_bytes && column + late->run_bytes <= early->row_bytes;
+}
+
+/* The difference wraps to a huge value if `late` starts first. */
+static bool starts_within(const df_region *early, const df_region *late) {
+    return late->start - early->start < extent_of(early) && early->rows > 0 && late->rows > 0 &&
+           !interleave(early, late);
 }
 
 df_status df_check_apart(const df_region *regions, int32_t outputs, int32_t count) {
     for (const df_region *a = regions; a < regions + outputs; a++) {
         for (const df_region *b = a + 1; b < regions + count; b++) {
-            DF_REQUIRE(!(a->start <= b->start ? overlap(a, b) : overlap(b, a)), "%s overlaps %s",
-                       a->name, b->name);
+            DF_REQUIRE(!starts_within(a, b) && !starts_within(b, a), "%s overlaps %s", a->name,
+                       b->name);
         }
     }
     return DF_OK;

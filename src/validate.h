@@ -36,10 +36,19 @@ typedef struct df_region {
     int64_t rows, row_bytes, run_bytes;
 } df_region;
 
-df_region df_region_of(const char *name, df_tensor view, int64_t rows, int64_t columns);
+DF_INLINE df_region df_region_of(const char *name, df_tensor view, int64_t rows, int64_t columns) {
+    return (df_region){name, (uintptr_t)view.data, rows, view.row_bytes,
+                       (columns - 1) * view.column_bytes + df_type_bytes(view.type)};
+}
 
-/* Refuses a call if one of its first `outputs` regions overlaps any other. Columns of one buffer
- * with the same row stride count as apart. */
+/* A packed array. It is empty if `data` is NULL. */
+DF_INLINE df_region df_array_region(const char *name, const void *data, int64_t count,
+                                    int64_t element_bytes) {
+    return (df_region){name, (uintptr_t)data, data && count > 0, 0, count * element_bytes};
+}
+
+/* Refuses a call if one of its first `outputs` regions overlaps any other. Regions with the same
+ * row stride may interleave, as columns of one buffer do, or pools that share pages. */
 df_status df_check_apart(const df_region *regions, int32_t outputs, int32_t count);
 
 #endif

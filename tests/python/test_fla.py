@@ -224,5 +224,5 @@ def test_a_separate_initial_pool_must_be_like_the_state_and_apart_from_it(device
     features = (*(x[0].flatten(1) for x in (q, k, v)), g[0].exp(), beta[0])
     with pytest.raises(ValueError, match="initial_state must have the shape and strides"):
         df.gdn_delta(*features, initial.mT.contiguous(), initial_state=initial.mT)
-    with pytest.raises(ValueError, match="initial_states overlaps states"):
+    with pytest.raises(ValueError, match="states overlaps initial_states"):
         df.gdn_delta(*features, initial.mT, initial_state=initial.mT)

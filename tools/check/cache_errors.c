@@ -91,6 +91,8 @@ static void refuse_bad_layer_calls(Fixture *fixture) {
     REFUSED(verify, "checkpoints", args.batch = with_checkpoint(fixture, 1));
     REFUSED(prefill, "checkpoint_slots", args.batch = with_checkpoint(fixture, 0));
     REFUSED(verify, "y", args.io.y.data = NULL);
+    REFUSED(verify, "y overlaps cache.memory", args.io.y.data = fixture->cache.memory);
+    REFUSED(prefill, "cache.memory overlaps batch.slots", args.batch.slots = fixture->cache.memory);
     REFUSED(verify, "max_window", args.batch.tokens = MAX_WINDOW + 1);
     REFUSED(verify, "max_window", args.batch = one_ragged(fixture, MAX_WINDOW + 1));
     REFUSED(verify, "slots", args.batch = two_windows(fixture, 1, 1));
@@ -153,6 +155,8 @@ static void refuse_bad_calls(Fixture *fixture) {
     CALL_REFUSED("count", df_cache_reset(context, cache, &negative));
     CALL_REFUSED("accepted", df_cache_commit(context, cache, &one, NULL));
     CALL_REFUSED("sources", df_cache_fork(context, cache, &one, NULL));
+    CALL_REFUSED("overlaps accepted", df_cache_commit(context, cache, &one, cache->memory));
+    CALL_REFUSED("overlaps", df_cache_export(context, cache, 0, 0, cache->memory, history));
     CALL_REFUSED("layer", df_cache_export(context, cache, LAYERS, 0, state, history));
     CALL_REFUSED("slot", df_cache_export(context, cache, 0, SLOTS, state, history));
     CALL_REFUSED("slot", df_cache_import(context, cache, 0, -1, state, history));

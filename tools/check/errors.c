@@ -96,8 +96,6 @@ static void refuse_bad_tensors(Fixture *fixture) {
     GDN_REFUSES("y", gdn.io.y.data = NULL);
     GDN_REFUSES("y", gdn.io.y.column_stride = 2);
     GDN_REFUSES("y", gdn.io.y.row_stride = 8);
-    GDN_REFUSES("overlaps", gdn.io.z = good->io.y);
-    GDN_REFUSES("overlaps", gdn.io.y.data = good->io.prepared.data);
     GDN_REFUSES("plane_stride", gdn.io.prepared.plane_stride -= 1);
     GDN_REFUSES("prepared", gdn.io.prepared.data = misaligned(good->io.prepared.data));
     GDN_REFUSES("states", gdn.states.data = NULL);
@@ -110,6 +108,31 @@ static void refuse_bad_tensors(Fixture *fixture) {
     GDN_REFUSES("histories", gdn.histories.dtype = DF_F16);
     GDN_REFUSES("histories", gdn.histories.slot_stride = 1);
     GDN_REFUSES("histories", gdn.histories.tap_stride = -1);
+}
+
+static void refuse_overlaps(Fixture *fixture) {
+    const Calls *calls = &fixture->good;
+    const df_gdn_args *good = &calls->gdn;
+    void *y = good->io.y.data;
+    float *last_state = good->states.data + SEQUENCES * state_size(&tiny_shape) - 1;
+    GDN_REFUSES("y overlaps z", gdn.io.z = good->io.y);
+    GDN_REFUSES("y overlaps prepared", gdn.io.y.data = good->io.prepared.data);
+    GDN_REFUSES("y overlaps states", gdn.io.y.data = good->states.data);
+    GDN_REFUSES("y overlaps histories", gdn.io.y.data = good->histories.data);
+    GDN_REFUSES("y overlaps norm_weight", gdn.weights.norm_weight.data = y);
+    GDN_REFUSES("y overlaps batch.cu_seqlens", gdn.batch.cu_seqlens = y);
+    GDN_REFUSES("states overlaps histories", gdn.histories.data = good->states.data);
+    GDN_REFUSES("states overlaps batch.fresh", gdn.batch.fresh = (uint8_t *)last_state + 3);
+    GDN_REFUSES("histories overlaps qkv", gdn.io.qkv.data = good->histories.data);
+    if (calls->context.workspace_bytes) {
+        GDN_REFUSES("y overlaps context.workspace", context.workspace = y);
+        GDN_REFUSES("context.workspace overlaps b", gdn.io.b.data = calls->context.workspace);
+    }
+    REFUSED(df_gdn_pre, pre, "overlaps histories", pre.features.beta.data = good->histories.data);
+    REFUSED(df_gdn_delta, delta, "o overlaps states", delta.o.data = good->states.data);
+    REFUSED(df_gdn_delta, delta, "overlaps initial", delta.initial_states = good->states.data);
+    REFUSED(df_gdn_delta, delta, "overlaps initial", delta.initial_states = last_state);
+    REFUSED(df_gdn_post, post, "y overlaps norm_weight", post.weights.norm_weight.data = y);
 }
 
 static void refuse_bad_counts(Fixture *fixture) {
@@ -163,6 +186,7 @@ static void check_bad_arguments(Check *check) {
     refuse_bad_contexts(&fixture);
     refuse_bad_weights(&fixture);
     refuse_bad_tensors(&fixture);
+    refuse_overlaps(&fixture);
     refuse_bad_counts(&fixture);
     refuse_bad_stages(&fixture);
 
@@ -171,6 +195,34 @@ static void check_bad_arguments(Check *check) {
     expect_run(check, &stages->placed, &want);
     end_case(check);
     scope_close(scope);
+}
+
+/* As in vLLM, each page holds one slot's history and then its state. */
+static void check_shared_pages(Check *check) {
+    begin_case(check, "pools that share pages");
+    Problem problem = route_problem(&check->random, tiny_shape, DF_F32, MIXED);
+    Outcome want = expected_outcome(check, &problem);
+    Placed placed = place_problem(check->device, &problem, &packed_layout);
+    const int64_t page = history_size(&tiny_shape) + state_size(&tiny_shape);
+    float *pages = device_allocate(check->device, problem.pool.slots * page * sizeof(float));
+    placed.args.histories.data = pages;
+    placed.args.states.data = pages + history_size(&tiny_shape) - 1;
+    placed.args.histories.slot_stride = placed.args.states.slot_stride = page;
+    expect_refusal(check, &placed.context, df_gdn(&placed.context, &placed.args), "overlaps");
+    placed.args.states.data += 2; /* into the next page */
+    expect_refusal(check, &placed.context, df_gdn(&placed.context, &placed.args), "overlaps");
+    placed.args.states.data -= 1;
+
+    for (int32_t slot = 0; slot < problem.pool.slots; slot++) {
+        Pool from = pool_slot(&problem.pool, &tiny_shape, slot);
+        device_copy(check->device, pages + slot * page, from.histories,
+                    history_size(&tiny_shape) * sizeof(float));
+        device_copy(check->device, placed.args.states.data + slot * page, from.states,
+                    state_size(&tiny_shape) * sizeof(float));
+    }
+    expect_ok(check, &placed.context, df_gdn(&placed.context, &placed.args));
+    expect_tensor(check, "y", &placed.y, want.y);
+    end_case(check);
 }
 
 static void check_queries(Check *check) {
@@ -188,7 +240,7 @@ static void check_queries(Check *check) {
         if (df_backend_check(backend) == DF_OK) {
             continue;
         }
-        df_status status = df_gdn(&(df_context){.backend = backend}, &(df_gdn_args){0});
+        df_status status = df_gdn(&(df_context){.backend = backend}, NULL);
         expect(check, status == DF_UNAVAILABLE && strstr(df_last_error(), df_backend_name(backend)),
                "a missing back end gave status %d: %s", status, df_last_error());
     }
@@ -300,6 +352,7 @@ static void check_own_fault_word(Check *check) {
 void check_errors(Check *check) {
     check_queries(check);
     check_bad_arguments(check);
+    check_shared_pages(check);
     for (int32_t i = 0; i < COUNT(bad_indices); i++) {
         check_bad_indices(check, &bad_indices[i], 1);
         check_bad_indices(check, &bad_indices[i], 10);
