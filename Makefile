@@ -9,6 +9,9 @@ CMAKE_ARGS ?=
 VENV_PYTHON = $(abspath $(VENV))/bin/python
 SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.metal')
 TIDY = $(VENV)/bin/clang-tidy --quiet
+# clang-tidy comes without omp.h, so it borrows the compiler's.
+TIDY_INCLUDES = --extra-arg=-I$(CURDIR)/include \
+    --extra-arg=-idirafter$(shell $(CC) -print-file-name=include)
 CUDA_ROOT = $(patsubst %/bin/nvcc,%,$(shell command -v nvcc))
 # clang does not take nvcc's command lines.
 CUDA_TIDY_FLAGS = -x cuda --cuda-host-only --cuda-path=$(CUDA_ROOT) -nocudalib -std=c++17 \
@@ -44,7 +47,7 @@ test-sanitizers:
 lint: $(VENV)/installed
 	$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
 	git ls-files '*.c' '*.cpp' ':!integrations' | \
-	    xargs -n 8 -P $(JOBS) $(TIDY) -p $(BUILD) --extra-arg=-I$(CURDIR)/include
+	    xargs -n 8 -P $(JOBS) $(TIDY) -p $(BUILD) $(TIDY_INCLUDES)
 ifneq ($(CUDA_ROOT),)
 	git ls-files '*.cu' | xargs -P $(JOBS) -I{} $(TIDY) {} -- $(CUDA_TIDY_FLAGS)
 endif

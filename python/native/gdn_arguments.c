@@ -11,7 +11,7 @@ df_gdn_shape read_shape(call *self, PyObject *tuple) {
 }
 
 df_gdn_weights read_weights(call *self, PyObject *tuple) {
-    df_gdn_weights weights = {0};
+    df_gdn_weights weights = {.gate = DF_GATE_SIGMOID};
     PyObject *shape;
     PyObject *conv;
     PyObject *a_log;

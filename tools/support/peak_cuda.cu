@@ -1,4 +1,4 @@
-#include "support/peak.h"
+#include "peak.h"
 
 namespace {
 
@@ -6,18 +6,22 @@ constexpr int blocks = 16384, threads = 256, chains = 8, steps = 2048;
 
 __global__ void fma_chains(float *sink, float factor) {
     float sums[chains];
-    for (int i = 0; i < chains; i++)
+    for (int i = 0; i < chains; i++) {
         sums[i] = static_cast<float>(threadIdx.x + i);
+    }
 #pragma unroll 32
     for (int step = 0; step < steps; step++) {
-        for (float &sum : sums)
+        for (float &sum : sums) {
             sum = fmaf(sum, factor, 1.0F);
+        }
     }
     float total = 0;
-    for (float sum : sums)
+    for (float sum : sums) {
         total += sum;
-    if (total < 0) // never, but the compiler cannot know
+    }
+    if (total < 0) { // never, but the compiler cannot know
         *sink = total;
+    }
 }
 
 } // namespace

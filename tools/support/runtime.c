@@ -130,8 +130,10 @@ static void *start_task(void *argument) {
 
 void run_on_threads(void *pool, int32_t count, void (*task)(void *argument, int32_t index),
                     void *argument) {
-    Scope scope = scope_open();
-    Task *tasks = new_zeros(count, sizeof *tasks);
+    Task tasks[DF_MAX_THREADS];
+    if (count > COUNT(tasks)) {
+        fatal("cannot start %d threads", count);
+    }
     for (int32_t i = 0; i < count; i++) {
         tasks[i] = (Task){.run = task, .argument = argument, .index = i};
         int error = pthread_create(&tasks[i].thread, NULL, start_task, &tasks[i]);
@@ -142,7 +144,6 @@ void run_on_threads(void *pool, int32_t count, void (*task)(void *argument, int3
     for (int32_t i = 0; i < count; i++) {
         pthread_join(tasks[i].thread, NULL);
     }
-    scope_close(scope);
 }
 
 double wall_seconds(void) {

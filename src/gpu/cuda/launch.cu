@@ -153,7 +153,8 @@ int32_t df_cuda_kernel_count(void) {
 
 df_status df_cuda_kernel_info(int32_t index, df_kernel_info *info) {
     DF_REQUIRE(info, "info is NULL");
-    DF_REQUIRE(index >= 0 && index < df_cuda_kernel_count(), "index %d names no kernel", index);
+    const bool exists = index >= 0 && index < df_cuda_kernel_count();
+    DF_REQUIRE(exists, "index %d names no kernel", index);
     DF_TRY(df_cuda_check());
     const df::Kernel *kernel = df::first_kernel;
     for (; index > 0; index--) {
