@@ -6,11 +6,11 @@ ARM_CHECK = check --quick --backend neon --threads 2
 
 .PHONY: test-arm
 test-arm:
-	$(ARM_CONFIGURE) -B build/arm-gcc
-	cmake --build build/arm-gcc --target deltafold_command
-	$(ARM_RUN) build/arm-gcc/deltafold $(ARM_CHECK) --only golden,conventions,shapes,faults,contexts
-	$(ARM_CONFIGURE) -B build/arm-clang -DCMAKE_C_COMPILER=clang -DDF_TOOLS=OFF \
+	$(ARM_CONFIGURE) -B $(BUILD)/arm-gcc
+	cmake --build $(BUILD)/arm-gcc --parallel $(JOBS) --target deltafold_command
+	$(ARM_RUN) $(BUILD)/arm-gcc/deltafold $(ARM_CHECK) --only golden,conventions,shapes,faults,contexts
+	$(ARM_CONFIGURE) -B $(BUILD)/arm-clang -DCMAKE_C_COMPILER=clang -DDF_TOOLS=OFF \
 	    -DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON
-	cmake --build build/arm-clang --target deltafold
-	cp build/arm-gcc/deltafold build/arm-clang/ # it loads the library beside it
-	$(ARM_RUN) build/arm-clang/deltafold $(ARM_CHECK) --only golden,conventions
+	cmake --build $(BUILD)/arm-clang --parallel $(JOBS) --target deltafold
+	cp $(BUILD)/arm-gcc/deltafold $(BUILD)/arm-clang/ # it loads the library beside it
+	$(ARM_RUN) $(BUILD)/arm-clang/deltafold $(ARM_CHECK) --only golden,conventions

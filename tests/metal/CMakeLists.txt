@@ -18,6 +18,9 @@ set_target_properties(metal_emulator PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 # A fortified longjmp refuses to change stacks.
 target_compile_options(metal_emulator PRIVATE -O2 -Wall -Wextra -U_FORTIFY_SOURCE)
+if(APPLE)
+  target_compile_definitions(metal_emulator PRIVATE _XOPEN_SOURCE=700 _DARWIN_C_SOURCE) # ucontext.h
+endif()
 set(kernel_options -O1 -pedantic-errors -ffp-contract=off -fno-strict-aliasing
   -Wno-attributes -Wno-unknown-pragmas)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -28,7 +31,7 @@ set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS "${kernel_opt
 add_library(emulated_device STATIC emulated_device.c)
 target_link_libraries(emulated_device PUBLIC df_tools metal_emulator)
 add_custom_target(metal_tests)
-foreach(program parity limits)
+foreach(program parity limits prompts)
   add_executable(metal_${program} ${program}.c)
   target_link_libraries(metal_${program} PRIVATE emulated_device)
   add_dependencies(metal_tests metal_${program})
@@ -37,8 +40,9 @@ endforeach()
 add_test(NAME metal.limits COMMAND metal_limits)
 add_test(NAME metal.golden COMMAND metal_parity --threads 10 --only golden,errors,cache-errors)
 add_test(NAME metal.windows COMMAND metal_parity --threads 40 --only windows)
+add_test(NAME metal.prompts COMMAND metal_prompts)
 add_test(NAME metal.quick COMMAND metal_parity --threads 10 --quick
-  --only prompts,batches,stages,conventions,shapes,faults,cache)
+  --only batches,stages,conventions,shapes,faults,cache)
 
 find_program(DF_CLANG clang)
 add_test(NAME metal.language

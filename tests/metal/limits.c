@@ -61,6 +61,16 @@ static void check_removed_barrier(Check *check, int32_t tokens, int32_t ordinal)
     end_case(check);
 }
 
+/* Wide rows, so that a few hundred fill the workspace and the state is carried to a second pass. */
+static void check_carried_state(Check *check) {
+    begin_case(check, "a prompt of two passes");
+    Problem problem = random_problem(&check->random, shape_of(24, 24, 256, 16), DF_BF16, 450, 1);
+    ledger = (Ledger){0};
+    expect_plain_bits(check, &problem, &packed_layout);
+    expect(check, ledger.dispatches > 4, "%d dispatches are one pass", ledger.dispatches);
+    end_case(check);
+}
+
 static bool keep_and_refuse(void *kept, const df_metal_dispatch *dispatch) {
     *(df_metal_dispatch *)kept = *dispatch;
     return false;
@@ -110,6 +120,7 @@ int main(void) {
         check_removed_barrier(&check, DEFAULT_WINDOW, ordinal);
         check_removed_barrier(&check, 70, ordinal);
     }
+    check_carried_state(&check);
     check_encoders(&check);
     scope_close(scope);
     return check.failed_cases ? EXIT_MISMATCH : EXIT_SUCCESS;
