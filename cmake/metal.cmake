@@ -1,4 +1,5 @@
 # Writes deltafold.metal: the Metal entry points and all that they include, as one file.
+include(GNUInstallDirs)
 set(metal_source ${PROJECT_BINARY_DIR}/deltafold.metal)
 set(entry_points ${PROJECT_SOURCE_DIR}/src/gpu/metal/entry_points.metal)
 set(join_includes ${CMAKE_CURRENT_LIST_DIR}/join_includes.cmake)
@@ -8,6 +9,8 @@ add_custom_command(OUTPUT ${metal_source}
           -DOUTPUT=${metal_source} -P ${join_includes}
   DEPENDS ${entry_points} ${headers} ${join_includes})
 add_custom_target(deltafold_metal ALL DEPENDS ${metal_source})
+install(FILES ${PROJECT_SOURCE_DIR}/include/deltafold_metal.h TYPE INCLUDE)
+install(FILES ${metal_source} DESTINATION ${CMAKE_INSTALL_DATADIR}/deltafold)
 
 if(DF_PYTHON)
   add_dependencies(deltafold_python deltafold_metal)

@@ -1,7 +1,9 @@
 #include "cpu/pool.h"
 
 #ifdef _OPENMP
-#include <omp.h>
+
+/* In place of omp.h, of which a linter that did not come with the compiler has no copy. */
+int omp_get_max_threads(void);
 
 int32_t df_pool_default_threads(void) { return omp_get_max_threads(); }
 

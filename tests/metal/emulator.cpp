@@ -55,7 +55,9 @@ struct Machine {
     const char *error;
 } machine;
 
-std::minstd_rand shuffler; // NOLINT(cert-msc51-cpp): runs repeat
+// With a fixed seed, so that a failure repeats.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization,bugprone-random-generator-seed)
+std::minstd_rand shuffler;
 
 // swapcontext would make a system call each time.
 __attribute__((noinline)) void switch_context(jmp_buf from, jmp_buf to) {
