@@ -148,6 +148,7 @@ def test_calls_leak_no_references():
             with pytest.raises(ValueError, match="slots must have shape"):
                 df.gdn(weights, *tensors, cu_seqlens=[0, 2], slots=[0, 1])
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4096 attribute names alive
         return sys.getallocatedblocks(), [sys.getrefcount(tensor) for tensor in tensors]
 
     (blocks, references), (later_blocks, later_references) = calls(), calls()
