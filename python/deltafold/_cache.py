@@ -10,7 +10,7 @@ from torch import Tensor
 from deltafold import _native, _state_file
 from deltafold._gdn import PromptOptions, WindowOptions, describe_batch
 from deltafold._runtime import Indices, runtime_for
-from deltafold._weights import GdnWeights, require_tensor
+from deltafold._weights import GdnWeights, fixed_alias, require_tensor
 
 
 class StateCache:
@@ -50,7 +50,7 @@ class StateCache:
         self.nbytes = size
         # What `read_cache` in native/cache.c reads.
         counts = (len(self.weights), slots, max_window, write_back_after)
-        self._native = (self.shape.native(), *counts, memory[:size], size)
+        self._native = (self.shape.native(), *counts, fixed_alias(memory[:size]), size)
         _native.cache_size(self._native)
         memory[:size].zero_()
 

@@ -31,6 +31,11 @@ def require_tensor(name: str, tensor: object, *ranks: int) -> Tensor:
     return tensor
 
 
+def fixed_alias(tensor: Tensor) -> Tensor:
+    """A parameter, which torch.compile's CUDA graphs use in place. Other tensors they copy."""
+    return torch.nn.Parameter(tensor.detach(), requires_grad=False)
+
+
 def weight_alias(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """Checks a weight once, for `read_weight` in native/call.c.
 
@@ -44,7 +49,7 @@ def weight_alias(name: str, tensor: Tensor, shape: tuple[int, ...], device: torc
         raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the other weights are on {device}")
-    return tensor.detach().contiguous()
+    return fixed_alias(tensor.detach().contiguous())
 
 
 class GdnShape(NamedTuple):

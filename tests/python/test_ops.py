@@ -155,7 +155,7 @@ def test_export(device):
 
 def test_cuda_graphs_of_torch_compile(cuda):
     def compile_(calls, function):
-        for tensor in calls.written:
+        for tensor in (calls.state, calls.history):
             torch._dynamo.mark_static_address(tensor)
         return torch.compile(function, fullgraph=True, mode="reduce-overhead")
 
