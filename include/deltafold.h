@@ -38,8 +38,12 @@ enum {
     DF_MAX_CHECKPOINTS = 1024, /* in one batch */
     DF_MAX_TOKENS = 1 << 30,   /* in one batch */
     DF_MAX_THREADS = 256,
-    DF_MAX_WINDOW = 16,  /* tokens a sequence in df_cache_verify */
-    DF_MAX_LAYERS = 1024 /* in one cache */
+    DF_MAX_WINDOW = 16,     /* tokens a sequence in df_cache_verify */
+    DF_MAX_LAYERS = 1024,   /* in one cache */
+    DF_MAX_STREAMS = 8,     /* of the residual */
+    DF_MAX_WIDTH = 1 << 18, /* of a stream */
+    DF_MAX_RANK = 1024,     /* of the residual's mix */
+    DF_MAX_TOP_K = 1 << 16  /* experts a token */
 };
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
@@ -324,8 +328,8 @@ typedef struct df_gdn_delta_args {
     /* [Hv], both or neither. With them log_decay holds a, and g is made as in the pre stage. */
     df_vector a_log, dt_bias;
     bool beta_is_logit; /* features.beta holds b, and beta is made as in the pre stage */
-    bool normalize_qk; /* first divide q and k by sqrt(sum of squares + 1e-6) */
-    float q_scale;     /* then multiply q by this; 0: 1 */
+    bool normalize_qk;  /* first divide q and k by sqrt(sum of squares + 1e-6) */
+    float q_scale;      /* then multiply q by this; 0: 1 */
     df_states states;
     /* Optional: a pool laid out like `states`, and apart from it, that sequences start from. Then
      * `states` is only written, and a slot that commits no token stays as it was. */
@@ -415,6 +419,103 @@ DF_API df_status df_cache_export(const df_context *context, const df_cache *cach
                                  int32_t slot, float *state, float *history);
 DF_API df_status df_cache_import(const df_context *context, const df_cache *cache, int32_t layer,
                                  int32_t slot, const float *state, const float *history);
+
+/* ---- The gated residual ---------------------------------------------------------------------- *
+ *
+ * A token's residual R is n streams of width d. Around every block:
+ *
+ * write  R[c] += 2 sigmoid(inject[c] / n) block                                   optional, in
+ * place norm   xn[c] = R[c] / sqrt(mean R[c]^2 + eps) norm_weight[c]                    on R as
+ * stored mix    gate = up silu(down xn / n),  mixed = mean over c of sigmoid(gate[c]) xn[c]
+ *        next_inject = inject_weight xn
+ *
+ * Write, norm and df_residual_gate have the same bits on every back end. The mix repeats bit for
+ * bit on one back end, and gives a row the same bits in any call of 1 to 8 rows. With 16-bit
+ * weights a GPU rounds the operands of its matrix products to that type. */
+
+typedef struct df_residual_weights {
+    int32_t streams;       /* n */
+    int32_t width;         /* d */
+    df_vector norm_weight; /* [n][d] */
+    bool norm_adds_one;    /* norm_weight holds the multiplier minus 1, as in Hugging Face */
+    float norm_eps;        /* 0: 1e-6 */
+    /* The mix, in the layouts of nn.Linear. df_residual_norm reads none of these. */
+    int32_t rank;
+    df_matrix down;          /* [rank][n d] */
+    df_matrix up;            /* [n d][rank] */
+    df_matrix inject_weight; /* [n][n d]; absent in a model's last mixer */
+} df_residual_weights;
+
+/* R: [T][n][d]. The last dimension is packed. */
+typedef struct df_streams {
+    void *data;
+    df_dtype dtype;
+    int64_t token_stride;
+    int64_t stream_stride;
+} df_streams;
+
+/* The top k experts of each token, to be weighed and summed.
+ *
+ * The CPU checks expert_rows before it writes anything. A GPU checks it in the kernel: a token with
+ * a bad index keeps its streams as they were, and the context's fault word records it. */
+typedef struct df_experts {
+    int32_t top_k;              /* 0: no experts */
+    int32_t rows;               /* of outputs */
+    df_matrix outputs;          /* [rows][d] */
+    const int32_t *expert_rows; /* [T][top_k]: a row of outputs, or -1 for a dropped expert */
+    df_matrix weights;          /* [T][top_k] */
+} df_experts;
+
+/* What is written to the streams. All zero: nothing. Give `block` or `experts`, not both:
+ *   block output   block
+ *   MoE fold       block + sigmoid(shared_gate) shared
+ *   combine fold   sum of weights[e] outputs[expert_rows[e]] + sigmoid(shared_gate) shared
+ * A fold rounds each product and each sum to f32, from left to right, so it has the bits of making
+ * that sum in f32 first and passing it as `block`. */
+typedef struct df_residual_write {
+    df_matrix inject; /* [T][n]: next_inject of the call before, which has had no sigmoid */
+    df_matrix block;  /* [T][d] */
+    df_experts experts;
+    df_matrix shared;      /* [T][d], optional */
+    df_matrix shared_gate; /* [T][1], before its sigmoid; with shared */
+} df_residual_write;
+
+typedef struct df_residual_args {
+    df_residual_weights weights;
+    int32_t tokens; /* T; may be 0 */
+    df_streams streams;
+    df_residual_write write;
+    df_matrix mixed;       /* [T][d], output */
+    df_matrix next_inject; /* [T][n], output; with inject_weight */
+} df_residual_args;
+
+typedef struct df_residual_norm_args {
+    df_residual_weights weights;
+    int32_t tokens;
+    df_streams streams;
+    df_residual_write write;
+    df_matrix xn; /* [T][n d], output. Without it the call only writes, and reads no norm_weight. */
+} df_residual_norm_args;
+
+typedef struct df_residual_gate_args {
+    int32_t streams, width, tokens;
+    df_matrix gate;  /* [T][n d], before its sigmoid */
+    df_matrix xn;    /* [T][n d] */
+    df_matrix mixed; /* [T][d], output */
+} df_residual_gate_args;
+
+/* Write, norm and mix. */
+DF_API df_status df_residual(const df_context *context, const df_residual_args *args);
+/* Workspace for df_residual with up to `tokens` tokens. Only the weights' sizes are read. It stops
+ * growing at 2048 tokens. */
+DF_API df_status df_residual_workspace(const df_context *context,
+                                       const df_residual_weights *weights, int32_t tokens,
+                                       size_t *bytes);
+
+/* For engines with their own matrix products: write and norm, which reads R once, and the mix's
+ * last step. Neither needs a workspace. */
+DF_API df_status df_residual_norm(const df_context *context, const df_residual_norm_args *args);
+DF_API df_status df_residual_gate(const df_context *context, const df_residual_gate_args *args);
 
 #ifdef __cplusplus
 }

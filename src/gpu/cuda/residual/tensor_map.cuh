@@ -1,0 +1,63 @@
+// Hopper's tensor copies, for boxes 64 elements of 16 bits wide, in the tile layer's swizzle.
+#pragma once
+
+#include <cuda.h>
+
+#include "gpu/cuda/launch.cuh"
+#include "gpu/cuda/tile/barriers.cuh"
+#include "gpu/cuda/tile/operands.cuh"
+
+namespace df::residual {
+
+struct MapAxis {
+    int size;
+    int64_t bytes;
+    int box;
+};
+
+// A map has a packed axis of `columns`, and four more.
+df_status encode_map(CUtensorMap *map, void *data, int columns, const MapAxis (&axes)[4]);
+
+// A box starts at `column`, and at `outer` and `outermost` on the last two axes. What lies outside
+// the tensor reads as zero, and is not written.
+struct BoxStart {
+    int column, outer, outermost;
+};
+
+DF_KERNEL_FN void start_box_load(uint32_t to, const CUtensorMap &map, BoxStart start,
+                                 tile::Barrier &barrier) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, 0, 0, %3, %4}], [%5];" ::"r"(to),
+                 "l"(&map), "r"(start.column), "r"(start.outer), "r"(start.outermost),
+                 "r"(tile::shared_address(&barrier))
+                 : "memory");
+}
+
+// Each thread that wrote the box calls this, then a barrier, before the store.
+DF_KERNEL_FN void publish_box() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DF_KERNEL_FN void start_box_store(const CUtensorMap &map, BoxStart start, uint32_t from) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, 0, 0, %2, %3}], [%4];"
+        "cp.async.bulk.commit_group;" ::"l"(&map),
+        "r"(start.column), "r"(start.outer), "r"(start.outermost), "r"(from)
+        : "memory");
+}
+
+// Until this thread's stores have read their shared memory.
+DF_KERNEL_FN void wait_for_box_stores() {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+DF_KERNEL_FN void prefetch_map(const CUtensorMap &map) {
+    DF_SM90_PTX("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// True in one lane. Unlike a test of the lane's index, it lets copies be issued without a loop.
+DF_KERNEL_FN bool is_elected() {
+    uint32_t elected = 0;
+    DF_SM90_PTX("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+} // namespace df::residual

@@ -1,0 +1,268 @@
+// The mix of a prompt with 16-bit weights. A block takes 128 tokens, a warp 16 of them, and weights
+// stream past through shared memory.
+//
+// The norm's scale is one number a stream, so down multiplies R norm_weight as it writes R, and the
+// scale is applied to its sums. Up makes xn again from R. Neither xn nor the gate reaches memory.
+#pragma once
+
+#include "gpu/cuda/residual/mix.cuh"
+#include "gpu/cuda/residual/tensor_map.cuh"
+#include "gpu/cuda/tile/products.cuh"
+
+namespace df::residual {
+
+using tile::Fragment;
+using tile::Sums;
+
+constexpr int kWideThreads = 256;
+constexpr int kWideWarps = kWideThreads / 32;
+constexpr int kWarpTokens = tile::kBlock;
+constexpr int kPanel = tile::kPanelColumns;
+constexpr int kSlices = kPanel / tile::kBlock; // 16 deep, or 16 wide, in a panel
+constexpr int kPanels = kWideRank / kPanel;
+constexpr int kPanelBytes = kPanel * tile::kPanelRowBytes;
+
+// What the kernels find in job.r: the streams, or xn as an earlier kernel has stored it.
+struct Streams {
+    using Element = tile::Bf16;
+    static constexpr bool kIsXn = false;
+};
+
+template <class Stored> struct Xn {
+    using Element = Stored;
+    static constexpr bool kIsXn = true;
+};
+
+// A table of `KERNEL<Source, kHopper>`: [Hopper][the type of xn, or 0 for the streams].
+#define DF_WIDE_KERNELS_FOR(NAME, KERNEL, BYTES, HOPPER)                                           \
+    {                                                                                              \
+        {NAME "streams", KERNEL<Streams, HOPPER>, BYTES<HOPPER>},                                  \
+            {NAME "bf16", KERNEL<Xn<tile::Bf16>, HOPPER>, BYTES<HOPPER>}, {                        \
+            NAME "f16", KERNEL<Xn<tile::F16>, HOPPER>, BYTES<HOPPER>                               \
+        }                                                                                          \
+    }
+#define DF_WIDE_KERNELS(NAME, KERNEL, BYTES)                                                       \
+    {                                                                                              \
+        DF_WIDE_KERNELS_FOR(NAME "_", KERNEL, BYTES, false),                                       \
+            DF_WIDE_KERNELS_FOR(NAME "_hopper_", KERNEL, BYTES, true)                              \
+    }
+
+inline int source_index(const df_residual_job &job) { return job.xn.data ? job.xn.type : 0; }
+
+// Number `index` of `count` nearly equal shares of the width's panels.
+struct Share {
+    int first, panels;
+
+    DF_KERNEL_FN Share(const df_residual_job &job, int index, int count)
+        : first(job.width / kPanel * index / count),
+          panels(job.width / kPanel * (index + 1) / count - first) {}
+};
+
+DF_KERNEL_FN int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
+
+DF_KERNEL_FN int first_token_of(int warp) {
+    return static_cast<int>(blockIdx.y) * kWideTokens + warp * kWarpTokens;
+}
+
+DF_KERNEL_FN df_tensor input_at(const df_residual_job &job, int token, int stream, int column) {
+    return df_tensor_at(known_as<DF_TYPE_BF16>(df_stream_at(&job, token, stream, 0)), 0, column);
+}
+
+// A bf16 pair of R times the norm's multipliers, with one rounding: xn but for its scale.
+DF_KERNEL_FN uint32_t weighted(const df_residual_job &job, uint32_t pair, uint32_t norm_weights) {
+    const uint32_t ones = job.norm_adds_one ? 0x3F803F80 : 0;
+    const __nv_bfloat162 x = reinterpret_cast<const __nv_bfloat162 &>(pair);
+    const __nv_bfloat162 product =
+        __hfma2(x, reinterpret_cast<const __nv_bfloat162 &>(norm_weights),
+                __hmul2_rn(x, reinterpret_cast<const __nv_bfloat162 &>(ones)));
+    return reinterpret_cast<const uint32_t &>(product);
+}
+
+// Within each 32 rows, weights are so ordered in shared memory that a lane's sums belong to 8
+// adjacent rows. Sums then meet runs of R, and leave as runs, with no exchange between lanes.
+constexpr int kOrderedRows = 32;
+
+// The run of sums number `index`: rows 32 index + 8 (lane % 4) on, for the lane's token `half`.
+DF_KERNEL_FN Run run_of_sums(const Sums *sums, int index, int half) {
+    Run run;
+    DF_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const float2 pair = sums[2 * index + i / 2].pair[2 * (i % 2) + half];
+        run.value[2 * i] = pair.x;
+        run.value[2 * i + 1] = pair.y;
+    }
+    return run;
+}
+
+// A weight matrix. Only the Hopper kernels read the map.
+struct WeightSource {
+    CUtensorMap map;
+    df_tensor tensor;
+    int rows, depth;
+
+    df_status encode(int box_rows) {
+        const int64_t row = tensor.row_bytes;
+        if (box_rows < kOrderedRows) {
+            return encode_map(&map, tensor.data, depth,
+                              {{rows, row, box_rows}, {1, row, 1}, {1, row, 1}, {1, row, 1}});
+        }
+        return encode_map(&map, tensor.data, depth,
+                          {{2, row, 2},
+                           {4, 8 * row, 4},
+                           {4, 2 * row, 4},
+                           {rows / kOrderedRows, kOrderedRows * row, box_rows / kOrderedRows}});
+    }
+};
+
+// 16 bytes, or zeros.
+DF_KERNEL_FN void start_copy_if(bool exists, uint32_t to, const char *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(exists ? 16 : 0)
+                 : "memory");
+}
+
+// A place in a ring of stages, and how often the ring has turned.
+template <int kStages> struct Cursor {
+    uint32_t stage = 0, turn = 0;
+
+    DF_KERNEL_FN void advance() {
+        const bool wraps = stage + 1 == kStages;
+        stage = wraps ? 0 : stage + 1;
+        turn += wraps;
+    }
+};
+
+// The stages through which weights stream. With kHopper one thread fills a stage by tensor copies;
+// without, all threads copy.
+template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
+  public:
+    using Engine = std::conditional_t<kHopper, tile::GroupEngine, tile::WarpEngine>;
+
+    struct Barriers {
+        tile::Barrier full[kStages], empty[kStages];
+    };
+
+    DF_KERNEL_FN WeightRing(uint32_t stages, Barriers &barriers, int warp)
+        : stages_(stages), barriers_(barriers), warp_(warp) {
+        if (threadIdx.x == 0) {
+            for (int i = 0; i < kStages; i++) {
+                barriers.full[i].init(kHopper ? 1 : kWideThreads);
+                barriers.empty[i].init(kWideWarps);
+            }
+        }
+        DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
+        block_barrier();
+    }
+
+    // A fill is begin_fill, copies in the threads for which that is true, and end_fill.
+    DF_KERNEL_FN bool begin_fill(int bytes) const {
+        if (kHopper && (warp_ != 0 || !is_elected())) {
+            return false;
+        }
+        if (filling_.turn > 0) {
+            barriers_.empty[filling_.stage].wait(filling_.turn - 1);
+        }
+        if constexpr (kHopper) {
+            filling_barrier().arrive_expecting(bytes);
+        }
+        return true;
+    }
+
+    // Fills kRows rows from the start of `panel`. What lies outside the source reads as zero.
+    template <int kRows>
+    DF_KERNEL_FN void copy(int panel, const WeightSource &source, int row, int depth) const {
+        const uint32_t to = stages_ + filling_.stage * kStageBytes + panel * kPanelBytes;
+        if constexpr (kHopper) {
+            start_box_load(to, source.map, {depth, 0, row / kOrderedRows}, filling_barrier());
+        } else {
+            const int place = threadIdx.x / 8;
+            const int own =
+                kRows < kOrderedRows ? place : place % 2 + place / 2 % 4 * 8 + place / 8 * 2;
+            const int column = threadIdx.x % 8 * DF_RUN;
+            DF_UNROLL
+            for (int first = 0; first + place < kRows && first < kRows; first += kOrderedRows) {
+                const bool exists =
+                    row + first + own < source.rows && depth + column < source.depth;
+                const df_tensor from = df_tensor_at(known_as<DF_TYPE_BF16>(source.tensor),
+                                                    row + first + own, depth + column);
+                start_copy_if(exists, to + tile::panel_offset<kRows>(first + place, column),
+                              exists ? from.data : source.tensor.data);
+            }
+        }
+    }
+
+    // Fills one row of 64 values outside the ring.
+    DF_KERNEL_FN void copy_row(Words *to, const char *from) const {
+        if constexpr (kHopper) {
+            filling_barrier().start_bulk_copy(to, from, tile::kPanelRowBytes);
+        } else if (threadIdx.x < tile::kPanelRowBytes / sizeof(Words)) {
+            start_copy_if(true, tile::shared_address(to + threadIdx.x),
+                          from + threadIdx.x * sizeof(Words));
+        }
+    }
+
+    DF_KERNEL_FN void end_fill() {
+        if constexpr (!kHopper) {
+            filling_barrier().arrive_after_copies();
+        }
+        filling_.advance();
+    }
+
+    // Waits for the next stage and gives its address.
+    DF_KERNEL_FN uint32_t acquire() const {
+        barriers_.full[reading_.stage].wait(reading_.turn);
+        warp_barrier();
+        return stages_ + reading_.stage * kStageBytes;
+    }
+
+    DF_KERNEL_FN void release() {
+        warp_barrier();
+        if (kHopper ? is_elected() : tile::lane_index() == 0) {
+            barriers_.empty[reading_.stage].arrive();
+        }
+        reading_.advance();
+    }
+
+    DF_KERNEL_FN uint32_t filling_stage() const { return filling_.stage; }
+    DF_KERNEL_FN uint32_t reading_stage() const { return reading_.stage; }
+
+  private:
+    DF_KERNEL_FN tile::Barrier &filling_barrier() const { return barriers_.full[filling_.stage]; }
+
+    uint32_t stages_;
+    Barriers &barriers_;
+    int warp_;
+    Cursor<kStages> filling_, reading_;
+};
+
+// Only wgmma and tensor copies need panels aligned, and other GPUs have no bytes to spare.
+template <bool kHopper> constexpr int kAlignmentBytes = kHopper ? tile::kPanelAlignment : 0;
+
+template <bool kHopper> DF_KERNEL_FN uint32_t panels_in(const void *memory) {
+    const uint32_t slack = kHopper ? tile::kPanelAlignment - 1 : 0;
+    return (tile::shared_address(memory) + slack) & ~slack;
+}
+
+// Makes the two groups of four warps use the tensor cores in turn, so that each one's other work
+// hides behind the other's products.
+template <bool kHopper> struct Turns {
+    int group;
+
+    DF_KERNEL_FN explicit Turns(int warp) : group(warp / 4) {
+        if (group == 1) {
+            pass();
+        }
+    }
+    DF_KERNEL_FN void take() const {
+        if (kHopper) {
+            asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kWideThreads) : "memory");
+        }
+    }
+    DF_KERNEL_FN void pass(bool is_last = false) const {
+        if (kHopper && !(is_last && group == 1)) {
+            asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(kWideThreads) : "memory");
+        }
+    }
+};
+
+} // namespace df::residual

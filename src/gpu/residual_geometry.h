@@ -1,0 +1,58 @@
+/* Launch geometry of the gated residual's exact kernels. None of it changes a bit. */
+#ifndef DF_GPU_RESIDUAL_GEOMETRY_H
+#define DF_GPU_RESIDUAL_GEOMETRY_H
+
+#include "residual_job.h"
+
+enum {
+    DF_RUN = 8, /* columns a thread: 16 bytes of bf16, and DF_SUM_COLUMNS a warp */
+    DF_NORM_MAX_THREADS = 512,
+    DF_NORM_MAX_STREAMS = 4, /* a block */
+    DF_GATE_THREADS = 128
+};
+
+/* The kernels for aligned bf16 and f32 streams hold several streams a block. */
+typedef enum df_norm_variant { DF_NORM_BF16, DF_NORM_F32, DF_NORM_GENERAL } df_norm_variant;
+
+/* Block (x, y) takes token x, and streams from y * streams on. */
+typedef struct df_norm_geometry {
+    df_norm_variant variant;
+    int32_t blocks_x, blocks_y, threads, streams;
+} df_norm_geometry;
+
+/* Whether every row can be read in aligned pieces of 16 bytes. An absent tensor can. */
+DF_INLINE bool df_has_aligned_rows(df_tensor tensor) {
+    return !tensor.data || (tensor.column_bytes == df_type_bytes(tensor.type) &&
+                            ((uintptr_t)tensor.data | (uintptr_t)tensor.row_bytes) % 16 == 0);
+}
+
+DF_INLINE bool df_has_aligned_streams(DF_LOCAL const df_residual_job *job) {
+    return job->width % DF_RUN == 0 && job->stream_bytes % 16 == 0 && df_has_aligned_rows(job->r) &&
+           df_has_aligned_rows(job->norm);
+}
+
+DF_INLINE df_norm_geometry df_norm_geometry_of(DF_LOCAL const df_residual_job *job,
+                                               int32_t multiprocessors) {
+    const bool aligned = df_has_aligned_streams(job) && df_has_aligned_rows(job->xn) &&
+                         df_has_aligned_rows(job->block) && df_has_aligned_rows(job->shared) &&
+                         df_has_aligned_rows(job->expert_outputs);
+    df_norm_geometry geometry;
+    geometry.variant = !aligned || job->r.type == DF_TYPE_F16 ? DF_NORM_GENERAL
+                       : job->r.type == DF_TYPE_BF16          ? DF_NORM_BF16
+                                                              : DF_NORM_F32;
+    /* A block a stream repeats the fold, which pays only while multiprocessors would be idle. */
+    const bool per_stream =
+        geometry.variant == DF_NORM_GENERAL || job->tokens <= multiprocessors / 2;
+    geometry.streams = per_stream ? 1 : DF_NORM_MAX_STREAMS;
+    geometry.blocks_x = job->tokens;
+    geometry.blocks_y = df_ceil_div(job->streams, geometry.streams);
+    geometry.threads = df_min(32 * df_ceil_div(job->width, DF_SUM_COLUMNS), DF_NORM_MAX_THREADS);
+    return geometry;
+}
+
+/* Gate-and-mean has this many blocks along y, and a token each along x. */
+DF_INLINE int32_t df_gate_blocks(DF_LOCAL const df_residual_job *job) {
+    return df_ceil_div(job->width, DF_RUN * DF_GATE_THREADS);
+}
+
+#endif

@@ -1,0 +1,243 @@
+// The gated residual's exact kernels: write + norm, and gate-and-mean. Include a prefix header
+// first. A thread holds a run of each of its block's streams in registers, so R is read once, with
+// one barrier. Only streams wider than a block are taken in several passes and read again.
+#pragma once
+
+#include "fault.h"
+#include "gpu/residual_runs.h"
+#include "residual_maths.h"
+
+namespace df {
+namespace residual {
+
+struct NormShared {
+    float sums[DF_NORM_MAX_STREAMS][DF_NORM_MAX_THREADS / 32];
+};
+
+// Whether the token's write can go ahead. It also starts fetching this thread's expert runs.
+DF_KERNEL_FN bool check_experts(DF_LOCAL const df_residual_job *job, int token, int column) {
+    bool valid = true;
+    for (int e = 0; e < job->top_k; e++) {
+        const int row = job->expert_rows[int64_t(token) * job->top_k + e];
+        valid = valid && df_is_expert_row(job, row);
+        if (valid && row != DF_DROPPED_EXPERT && column < job->width && column % 16 == 0) {
+            prefetch(df_tensor_at(job->expert_outputs, row, column).data);
+        }
+    }
+    if (!valid && column == 0) {
+        *job->fault = df_fault(DF_FAULT_EXPERT, job->first_token + token);
+    }
+    return valid;
+}
+
+DF_KERNEL_FN Run fold_run(Run sum, float weight, Run term) {
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++) {
+        sum.value[i] = residual_fold(sum.value[i], weight, term.value[i]);
+    }
+    return sum;
+}
+
+template <bool kAligned>
+DF_KERNEL_FN Run sum_experts(DF_LOCAL const df_residual_job *job, int token, int column) {
+    Run sum = {};
+    for (int first = 0; first < job->top_k; first += 2) {
+        StoredRun terms[2];
+        int rows[2];
+        uint32_t weights[2];
+        DF_UNROLL
+        for (int i = 0; i < 2; i++) {
+            rows[i] = first + i < job->top_k
+                          ? job->expert_rows[int64_t(token) * job->top_k + first + i]
+                          : DF_DROPPED_EXPERT;
+            weights[i] = fetch_column(df_tensor_at(job->expert_weights, token, 0),
+                                      df_min(first + i, job->top_k - 1));
+            terms[i] = load_run<kAligned>(df_tensor_at(job->expert_outputs, rows[i], column),
+                                          rows[i] == DF_DROPPED_EXPERT ? 0 : job->width - column);
+        }
+        DF_UNROLL
+        for (int i = 0; i < 2; i++) {
+            if (rows[i] != DF_DROPPED_EXPERT) {
+                sum = fold_run(sum, widen(weights[i], job->expert_weights.type),
+                               widen(job->expert_outputs.type, terms[i]));
+            }
+        }
+    }
+    return sum;
+}
+
+template <bool kAligned>
+DF_KERNEL_FN Run block_run(DF_LOCAL const df_residual_job *job, int token, int column) {
+    const int count = job->width - column;
+    Run sum = {};
+    if (job->top_k > 0) {
+        sum = sum_experts<kAligned>(job, token, column);
+    }
+    const StoredRun block =
+        load_run<kAligned>(df_tensor_at(job->block, token, column), job->top_k > 0 ? 0 : count);
+    const StoredRun shared =
+        load_run<kAligned>(df_tensor_at(job->shared, token, column), job->shared.data ? count : 0);
+    const uint32_t gate =
+        job->shared.data ? fetch_column(df_tensor_at(job->shared_gate, token, 0), 0) : 0;
+    if (job->top_k == 0) {
+        sum = widen(job->block.type, block);
+    }
+    if (job->shared.data) {
+        const float weight = vf_sigmoid(widen(gate, job->shared_gate.type));
+        sum = fold_run(sum, weight, widen(job->shared.type, shared));
+    }
+    return sum;
+}
+
+DF_KERNEL_FN StoredRun written_run(int type, StoredRun stream, float gain, Run block) {
+    Run run = widen(type, stream);
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++) {
+        run.value[i] = residual_write(run.value[i], gain, block.value[i]);
+    }
+    return narrow(type, run);
+}
+
+// Of the warp's DF_SUM_COLUMNS columns, in every lane.
+DF_KERNEL_FN float sum_of_squares(Run run) {
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++) {
+        run.value[i] *= run.value[i];
+    }
+    float sum = ((run.value[0] + run.value[1]) + (run.value[2] + run.value[3])) +
+                ((run.value[4] + run.value[5]) + (run.value[6] + run.value[7]));
+    DF_UNROLL
+    for (int mask = 1; mask < 32; mask *= 2) {
+        sum += shuffle_xor(sum, mask);
+    }
+    return sum;
+}
+
+DF_KERNEL_FN Run normed_run(DF_LOCAL const df_residual_job *job, Run stream, float scale,
+                            StoredRun stored_weight) {
+    const Run weight = widen(job->norm.type, stored_weight);
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++) {
+        stream.value[i] =
+            residual_norm(stream.value[i], scale, residual_multiplier(job, weight.value[i]));
+    }
+    return stream;
+}
+
+template <df_norm_variant kVariant>
+DF_KERNEL_FN df_tensor stream_of(DF_LOCAL const df_residual_job *job, int token, int stream,
+                                 int column) {
+    df_tensor at = df_stream_at(job, token, stream, 0);
+    if (kVariant != DF_NORM_GENERAL) {
+        at = known_as < kVariant == DF_NORM_BF16 ? DF_TYPE_BF16 : DF_TYPE_F32 > (at);
+    }
+    return df_tensor_at(at, 0, column);
+}
+
+template <df_norm_variant kVariant>
+DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_geometry geometry,
+                                 Place place, DF_SHARED NormShared *shared) {
+    constexpr bool kAligned = kVariant != DF_NORM_GENERAL;
+    constexpr int kStreams = kAligned ? DF_NORM_MAX_STREAMS : 1;
+    const int type = stream_of<kVariant>(job, 0, 0, 0).type;
+    const int token = place.x;
+    const int first = place.y * geometry.streams;
+    const int streams = df_min(geometry.streams, job->streams - first);
+    const int pass_columns = geometry.threads * DF_RUN;
+    // Lane c works out the gain and the scale of stream c for its warp.
+    const int own = df_min(lane_of(place), streams - 1);
+
+    StoredRun held[kStreams];
+    float total = 0.0F;
+    int start = 0;
+    for (;; start += pass_columns) {
+        const int column = start + place.index * DF_RUN;
+        const int count = job->width - column;
+        DF_UNROLL
+        for (int c = 0; c < kStreams; c++) {
+            held[c] = load_run<kAligned>(stream_of<kVariant>(job, token, first + c, column),
+                                         c < streams ? count : 0);
+        }
+        if (job->inject.data && check_experts(job, token, column)) {
+            const uint32_t inject = fetch_column(df_tensor_at(job->inject, token, 0), first + own);
+            const Run block = block_run<kAligned>(job, token, column);
+            const float gain = residual_gain(job, widen(inject, job->inject.type));
+            DF_UNROLL
+            for (int c = 0; c < kStreams; c++) {
+                if (c < streams) {
+                    held[c] = written_run(type, held[c], shuffle_from(gain, c), block);
+                    store_run<kAligned>(stream_of<kVariant>(job, token, first + c, column), held[c],
+                                        count);
+                }
+            }
+        }
+        DF_UNROLL
+        for (int c = 0; c < kStreams; c++) {
+            if (c < streams) {
+                const float sum = sum_of_squares(widen(type, held[c]));
+                if (lane_of(place) == 0) {
+                    shared->sums[c][place.index / 32] = sum;
+                }
+            }
+        }
+        block_barrier();
+        for (int warp = 0; warp < geometry.threads / 32; warp++) {
+            total += shared->sums[own][warp];
+        }
+        if (start + pass_columns >= job->width) {
+            break;
+        }
+        block_barrier();
+    }
+    if (!job->xn.data) {
+        return;
+    }
+
+    const float scale = residual_scale(job, total);
+    for (bool is_held = true; start >= 0; start -= pass_columns, is_held = false) {
+        const int column = start + place.index * DF_RUN;
+        const int count = job->width - column;
+        DF_UNROLL
+        for (int c = 0; c < kStreams; c++) {
+            if (c >= streams) {
+                break;
+            }
+            if (!is_held) {
+                held[c] = load_run<kAligned>(stream_of<kVariant>(job, token, first + c, column));
+            }
+            const int channel = (first + c) * job->width + column;
+            const Run xn =
+                normed_run(job, widen(type, held[c]), shuffle_from(scale, c),
+                           load_run<kAligned>(df_tensor_at(job->norm, 0, channel), count));
+            store_run<kAligned>(df_tensor_at(job->xn, token, channel), narrow(job->xn.type, xn),
+                                count);
+        }
+    }
+}
+
+DF_KERNEL_FN void gate_and_mean(DF_LOCAL const df_residual_job *job, Place place) {
+    const int token = place.x;
+    const int column = (place.y * DF_GATE_THREADS + place.index) * DF_RUN;
+    const int count = job->width - column;
+    Run sum = {};
+    for (int c = 0; c < job->streams && count > 0; c++) {
+        const int channel = c * job->width + column;
+        const StoredRun stored_gate =
+            load_run<false>(df_tensor_at(job->gate, token, channel), count);
+        const StoredRun stored_xn = load_run<false>(df_tensor_at(job->xn, token, channel), count);
+        const Run gate = widen(job->gate.type, stored_gate);
+        const Run xn = widen(job->xn.type, stored_xn);
+        DF_UNROLL
+        for (int i = 0; i < DF_RUN; i++) {
+            sum.value[i] = residual_add_gated(sum.value[i], gate.value[i], xn.value[i]);
+        }
+    }
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++) {
+        sum.value[i] = residual_mean(job, sum.value[i]);
+    }
+    store_run<false>(df_tensor_at(job->mixed, token, column), narrow(job->mixed.type, sum), count);
+}
+
+} // namespace residual
+} // namespace df
