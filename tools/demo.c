@@ -1,10 +1,12 @@
 /* The whole stack on one sequence: a prompt and speculative rounds through the state cache, beside
  * plain one-token decoding of the accepted tokens. The model's matrix products are not part of the
  * library, so every layer takes seeded random activations in their place. */
+#include "bench/bench.h"
 #include "check/check.h"
 #include "commands.h"
 #include "support/cost.h"
 #include "support/report.h"
+#include "support/residual.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -234,15 +236,40 @@ static Demo new_demo(const Options *options) {
     return demo;
 }
 
-static void report_step(const Demo *demo, Peak peak, const char *name, int32_t tokens,
-                        double state_writes, double seconds) {
-    Cost cost = gdn_cost(&demo->shape, demo->dtype, 1, tokens, state_writes);
+static void report_cost(Peak peak, const char *name, int32_t tokens, Cost cost, double seconds,
+                        int32_t calls) {
     report_row((Cell[]){{.text = name},
                         {tokens},
                         {1e6 * seconds},
-                        {1e3 * seconds * demo->layers},
+                        {1e3 * seconds * calls},
                         {100 * limit_seconds(cost, peak) / seconds},
                         {.text = limit_name(cost, peak)}});
+}
+
+static void report_step(const Demo *demo, Peak peak, const char *name, int32_t tokens,
+                        double state_writes, double seconds) {
+    Cost cost = gdn_cost(&demo->shape, demo->dtype, 1, tokens, state_writes);
+    report_cost(peak, name, tokens, cost, seconds, demo->layers);
+}
+
+static void run_residuals(void *argument) {
+    const Workload *workload = argument;
+    workload->pass(&workload->context, workload->data);
+}
+
+/* The headline model's gated residual, which runs twice in each of its 48 layers. */
+static void report_residual(const Demo *demo, Peak peak, const char *name, int32_t tokens) {
+    Scope scope = scope_open();
+    Setting setting = {.dtype = demo->dtype, .batch = 1, .tokens = tokens};
+    if (demo->layers < HEADLINE_LAYERS) { /* a short run was asked for */
+        setting.layers = demo->layers;
+    }
+    Workload workload = prepare_residual(demo->device, &setting);
+    Recording recording = device_record(demo->device, run_residuals, &workload);
+    replay(&recording); /* to warm up */
+    double seconds = replay(&recording) / workload.layers;
+    report_cost(peak, name, tokens, workload.cost, seconds, HEADLINE_RESIDUALS);
+    scope_close(scope);
 }
 
 int run_demo(const Options *options) {
@@ -274,6 +301,8 @@ int run_demo(const Options *options) {
                 1.0 / write_back_cycle(0, (times.tokens + demo.rounds - 1) / demo.rounds),
                 times.round);
     report_step(&demo, peak, "plain decode", 1, 1, times.token);
+    report_residual(&demo, peak, "residual, prompt", demo.prompt);
+    report_residual(&demo, peak, "residual, round", WINDOW);
     report_close();
     return demo.check.failed_cases ? EXIT_MISMATCH : EXIT_SUCCESS;
 }

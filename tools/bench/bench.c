@@ -35,6 +35,12 @@ static const Case cases[] = {
     {"delta-verify8", prepare_delta, 8, 0, ON_CPU, "verify8, the delta rule alone"},
     {"delta-prefill", prepare_delta, 2048, ALL_TOKENS, ON_CPU, "prefill, the delta rule alone"},
     {"subnormal", prepare_subnormal_gdn, 4, 0, 0, "verify4 on states that are half subnormal"},
+    {"residual", prepare_residual, 1, 0, ON_BOTH, "the gated residual's write + norm + mix"},
+    {"residual-prompt", prepare_residual, 2048, 0, ON_BOTH, "the same on a prompt"},
+    {"residual-norm", prepare_residual_norm, 2048, 0, ON_BOTH, "write + norm alone"},
+    {"residual-moe", prepare_residual_moe, 2048, 0, ON_BOTH, "write + norm with the MoE fold"},
+    {"residual-combine", prepare_residual_combine, 2048, 0, ON_BOTH,
+     "write + norm with the combine fold of 10 experts"},
 };
 
 typedef struct Bench {
@@ -85,7 +91,7 @@ static double measure(const Bench *bench, const Workload *workload, uint32_t swi
 
 static void start_table(const Bench *bench) {
     static Column columns[] = {
-        {"case", "case", 13, TEXT_COLUMN},
+        {"case", "case", 16, TEXT_COLUMN},
         {"batch", "batch", 5, 0},
         {"tokens", "tokens", 6, 0},
         {"accepted", "accepted", 8, 0},

@@ -28,6 +28,7 @@ typedef struct Workload {
 typedef Workload Prepare(Device *device, const Setting *setting);
 
 Prepare prepare_gdn, prepare_subnormal_gdn, prepare_delta, prepare_cache;
+Prepare prepare_residual, prepare_residual_norm, prepare_residual_moe, prepare_residual_combine;
 
 /* Every layer's weights, and the rows of all layers one after another. */
 typedef struct Stack {

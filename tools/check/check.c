@@ -27,6 +27,9 @@ static const NamedGroup groups[] = {
     {"graphs", check_graphs, "recorded calls replayed with other slots and counts"},
     {"cache", check_cache, "random uses of the state cache against plain decoding"},
     {"cache-errors", check_cache_errors, "bad uses of the state cache"},
+    {"residual", check_residual, "write + norm: folds, layouts, golden hashes, float64"},
+    {"residual-mix", check_residual_mix, "the mix: float64, windows, repeatability"},
+    {"residual-errors", check_residual_errors, "bad arguments and expert indices"},
 };
 
 static bool group_exists(const char *name) {
@@ -67,7 +70,7 @@ static bool run_group(const Options *options, Device *device, const NamedGroup *
 void begin_group_table(void) {
     static const Column columns[] = {
         {"backend", "back end", 8, TEXT_COLUMN},
-        {"group", "group", 12, TEXT_COLUMN},
+        {"group", "group", 15, TEXT_COLUMN},
         {"cases", "cases", 6, 0},
         {"failed", "failed", 6, 0},
         {"skipped", "skipped", 7, 0},

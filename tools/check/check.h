@@ -25,7 +25,7 @@ typedef void Group(Check *check);
 
 Group check_windows, check_prompts, check_batches, check_golden, check_stages, check_conventions,
     check_shapes, check_contexts, check_accuracy, check_faults, check_errors, check_graphs,
-    check_cache, check_cache_errors;
+    check_cache, check_cache_errors, check_residual, check_residual_mix, check_residual_errors;
 
 /* The groups that the options select, each as a row of the report's table. */
 void begin_group_table(void);
@@ -33,6 +33,8 @@ bool run_groups_on(const Options *options, Device *device);
 
 /* Prints golden_hashes.inc from this device's results. */
 void print_golden_hashes(Check *check);
+uint64_t hash_floats(const float *values, int64_t count);
+void expect_hash(Check *check, const char *tensor, uint64_t got, uint64_t want);
 
 /* What a case allocates ends with it. */
 void begin_case(Check *check, const char *format, ...) PRINTF_LIKE(2);

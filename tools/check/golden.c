@@ -60,7 +60,7 @@ static const struct {
 };
 
 /* FNV-1a over words. */
-static uint64_t hash_floats(const float *values, int64_t count) {
+uint64_t hash_floats(const float *values, int64_t count) {
     uint64_t hash = 0xcbf29ce484222325;
     for (int64_t i = 0; i < count; i++) {
         hash = (hash ^ float_bits(values[i])) * 0x100000001b3;
@@ -105,7 +105,7 @@ static Hashes hash_golden(Check *check, int32_t index) {
                     hash_floats(got.pool.histories, history_size(shape))};
 }
 
-static void expect_hash(Check *check, const char *tensor, uint64_t got, uint64_t want) {
+void expect_hash(Check *check, const char *tensor, uint64_t got, uint64_t want) {
     expect(check, got == want, "%s hashes to %016" PRIx64 ", not %016" PRIx64, tensor, got, want);
 }
 
