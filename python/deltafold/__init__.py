@@ -8,15 +8,25 @@ import torch
 from deltafold import _native, distributed, ops
 from deltafold._cache import StateCache
 from deltafold._gdn import GdnFeatures, gdn, gdn_delta, gdn_post, gdn_pre
+from deltafold._residual import (
+    Experts,
+    ResidualWeights,
+    residual,
+    residual_gate,
+    residual_norm,
+    residual_write,
+)
 from deltafold._runtime import check_faults
 from deltafold._weights import GdnShape, GdnWeights
 from deltafold.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 
 __version__ = _native.VERSION
 __all__ = [
+    "Experts",
     "GdnFeatures",
     "GdnShape",
     "GdnWeights",
+    "ResidualWeights",
     "StateCache",
     "check_faults",
     "chunk_gated_delta_rule",
@@ -28,6 +38,10 @@ __all__ = [
     "gdn_pre",
     "ops",
     "patch",
+    "residual",
+    "residual_gate",
+    "residual_norm",
+    "residual_write",
 ]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)

@@ -14,6 +14,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 from deltafold import _native
 from deltafold._gdn import gdn
 from deltafold._model_cache import GdnCacheLayer, Tokens
+from deltafold._residual_patch import check_residuals, patch_residuals
 from deltafold._weights import GdnShape, GdnWeights
 
 Module = Any  # transformers' modules have attributes that torch.nn.Module's type does not declare
@@ -148,6 +149,9 @@ def patch_model(model: Module, max_rollback: int) -> None:
         )
     for layer in layers:
         _check_layer(layer)
+    for module in modules:
+        if class_path(module) == _QWEN4_TEXT_MODEL:
+            check_residuals(module)
 
     first_time = not hasattr(layers[0], "_deltafold")
     for layer in layers:
@@ -158,3 +162,4 @@ def patch_model(model: Module, max_rollback: int) -> None:
             module._is_stateful = False  # the flag on which `generate` refuses drafts
         if first_time and class_path(module) == _QWEN4_TEXT_MODEL:
             module.register_forward_pre_hook(_crop_positions, with_kwargs=True)
+            patch_residuals(module, replace_forward)

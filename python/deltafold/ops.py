@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from deltafold import _native
+from deltafold._residual import ResidualWeights
 from deltafold._runtime import Runtime, eager_runtime_for
 from deltafold._weights import GdnWeights
 
@@ -66,6 +67,15 @@ def _rebuild_cache(shape: list[int], counts: list[int], memory: Tensor) -> objec
     return (tuple(shape), *counts, memory, memory.numel())
 
 
+def _flatten_residual_weights(weights: Any) -> Sequence[Any]:
+    _refuse_gradients(weights[-1])
+    return tuple(weights[3:-1])
+
+
+def _rebuild_residual_weights(*values: Any) -> object:
+    return ResidualWeights(*values[:4], norm_adds_one=values[4], norm_eps=values[5])._native
+
+
 _WEIGHTS = _Argument(
     "Tensor conv_weight, Tensor? A_log, Tensor dt_bias, Tensor norm_weight, SymInt key_heads, "
     "str gate, str head_order, Tensor? negative_exp_A_log, bool norm_adds_one, float norm_eps",
@@ -89,6 +99,19 @@ _EXACT = _Argument("bool exact", lambda exact: (bool(exact),))
 _STATE, _HISTORY, _OUT = "Tensor(s!) state", "Tensor(h!) history", "Tensor(o!) out"
 _ON_LAYER = (_CACHE, "SymInt layer", _WEIGHTS, _IO, _BATCH, _EXACT)
 _ON_SLOTS = (_CACHE, "Tensor? slots", "SymInt? padding_slot")
+_ON_STREAMS = (
+    "Tensor(r!) streams",
+    _tuple(
+        "Tensor? block, Tensor? inject, Tensor? shared, Tensor? shared_gate, "
+        "Tensor? expert_outputs, Tensor? expert_rows, Tensor? expert_weights"
+    ),
+    _Argument(
+        "Tensor norm_weight, Tensor? down, Tensor? up, Tensor? inject_weight, "
+        "bool norm_adds_one, float norm_eps",
+        _flatten_residual_weights,
+        _rebuild_residual_weights,
+    ),
+)
 
 _SIGNATURES: dict[str, Sequence[_Argument | str]] = {
     "gdn": (_WEIGHTS, _IO, _BATCH, _STATE, _HISTORY, _EXACT),
@@ -109,6 +132,9 @@ _SIGNATURES: dict[str, Sequence[_Argument | str]] = {
     "cache_commit": (*_ON_SLOTS, "Tensor accepted"),
     "cache_reset": (*_ON_SLOTS, _Argument("", lambda _: (), lambda: None)),
     "cache_fork": (*_ON_SLOTS, "Tensor sources"),
+    "residual": (*_ON_STREAMS, _OUT, "Tensor(i!)? next_inject"),
+    "residual_norm": (*_ON_STREAMS, "Tensor(o!)? out", "bool normalizes"),
+    "residual_gate": ("SymInt streams", "SymInt width", "Tensor gate", "Tensor xn", _OUT),
 }
 
 
@@ -160,6 +186,23 @@ def _or_like(out: Tensor | None, like: Tensor, rows_of: Tensor | None = None) ->
     return like.new_empty((like if rows_of is None else rows_of).shape) if out is None else out
 
 
+def _add_residual_outputs(name: str, given: list[Any]) -> Any:
+    """Puts what `_native` would make in the place of absent outputs, and returns its result."""
+
+    def output(place: int, like: Tensor, columns: int) -> Any:
+        if given[place] is None:
+            given[place] = like.new_empty(like.shape[0], columns)
+        return given[place]
+
+    if name == "residual_gate":
+        return output(4, given[3], given[1])
+    streams, _, (count, width, _, _, _, _, inject_weight, *_) = given[:3]
+    if name == "residual_norm":
+        return output(3, streams, count * width) if given[4] else None
+    mixed = output(3, streams, width)
+    return mixed, None if inject_weight is None else output(4, mixed, count)
+
+
 class TracingRuntime(Runtime):
     """Stands in for a device while torch.compile or torch.export traces a call."""
 
@@ -178,6 +221,8 @@ class TracingRuntime(Runtime):
             result = given[-2] = _or_like(given[-2], given[1][2])
         elif name == "gdn_post":
             result = given[-2] = _or_like(given[-2], given[2])
+        elif name.startswith("residual"):
+            result = _add_residual_outputs(name, given)
         _OPERATORS[name].trace(self.device, *given)
         return result
 

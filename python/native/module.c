@@ -47,7 +47,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = call_import_torch() ? NULL : PyModule_Create(&definition);
     if (module && (add_constants(module) || PyModule_AddFunctions(module, gdn_functions) ||
-                   PyModule_AddFunctions(module, cache_functions))) {
+                   PyModule_AddFunctions(module, cache_functions) ||
+                   PyModule_AddFunctions(module, residual_functions))) {
         Py_CLEAR(module);
     }
     return module;

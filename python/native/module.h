@@ -6,5 +6,6 @@
 
 extern PyMethodDef gdn_functions[];
 extern PyMethodDef cache_functions[];
+extern PyMethodDef residual_functions[];
 
 #endif

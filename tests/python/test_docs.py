@@ -9,7 +9,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize(
-    "page", ["python.md", "speculation.md", "fla.md", "torch-compile.md", "distributed.md"]
+    "page",
+    ["python.md", "residual.md", "speculation.md", "fla.md", "torch-compile.md", "distributed.md"],
 )
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)

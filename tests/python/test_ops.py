@@ -27,6 +27,8 @@ class Calls:
         self.memory = torch.empty(size, dtype=torch.uint8, device=device)
         self.cache = df.StateCache([self.weights] * 2, 4, memory=self.memory)
         self.slots, self.accepted = int32([2, 1], device), int32([1, 2], device)
+        norm, down = self.state[0, 0, :4].clone(), self.state[1, 0].reshape(12, 128).clone()
+        self.mixer = df.ResidualWeights(norm, down, down.T, down[:4])
         self.written = [self.state, self.history, self.memory]
 
     def inputs(self, tokens=6):
@@ -64,11 +66,20 @@ class Calls:
         )
         return o, state, *again
 
+    def residual(self, qkv, z, a, b):
+        streams, inject = qkv[:, :128].unflatten(1, (4, 32)).clone(), a[:, :4]
+        mixed, next_inject = df.residual(self.mixer, streams, z[:, :32], inject)
+        df.residual_write(self.mixer, streams, mixed, next_inject)
+        experts = df.Experts(z[:, :32], (a > 0).int(), b)
+        fold = {"shared": mixed, "shared_gate": b[:, :1]}
+        xn = df.residual_norm(self.mixer, streams, experts, inject, **fold)
+        return streams, next_inject, df.residual_gate(self.mixer, xn, xn)
+
     def everything(self, *inputs):
         return [x for name in GROUPS for x in getattr(self, name)(*inputs)]
 
 
-GROUPS = ["layer", "stages", "cache_round", "fla"]
+GROUPS = ["layer", "stages", "cache_round", "fla", "residual"]
 
 
 def assert_like_eager(device, compile_, group, token_counts):
@@ -111,6 +122,13 @@ def test_inductor_gives_the_eager_bits(device):
 
     # On the CPU the tensor operations of the other groups would take a C++ compiler a minute.
     assert_like_eager(device, compile_, "stages" if device == "cpu" else "everything", [6, 6])
+
+
+def test_the_residual_traces_with_the_eager_bits(device):
+    def compile_(_, function):
+        return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+    assert_like_eager(device, compile_, "residual", [6])
 
 
 def test_one_graph_serves_every_number_of_tokens(device):

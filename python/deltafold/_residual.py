@@ -1,0 +1,165 @@
+"""The gated residual: write, norm and mix."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deltafold import _native
+from deltafold._runtime import Result, runtime_for
+from deltafold._weights import require_tensor, weight_alias
+
+
+class ResidualWeights:
+    """One gated residual's weights. It shares memory with the tensors given.
+
+    Args:
+        norm_weight: [n, d], the multiplier; or the multiplier minus 1, with `norm_adds_one`.
+        down: [rank, n * d]. Only `residual` needs it and `up`.
+        up: [n * d, rank].
+        inject: [n, n * d]; None in a model's last mixer.
+    """
+
+    def __init__(
+        self,
+        norm_weight: Tensor,
+        down: Tensor | None = None,
+        up: Tensor | None = None,
+        inject: Tensor | None = None,
+        *,
+        norm_adds_one: bool = False,
+        norm_eps: float = 1e-6,
+    ) -> None:
+        if (down is None) != (up is None) or (down is None and inject is not None):
+            raise ValueError("give down and up together, and inject only with them")
+        if not norm_eps >= torch.finfo(torch.float32).tiny:
+            raise ValueError(f"norm_eps must be positive in float32, not {norm_eps}")
+        self.streams, self.width = require_tensor("norm_weight", norm_weight, 2).shape
+        self.rank = None if down is None else len(require_tensor("down", down, 2))
+        rank = 1 if self.rank is None else self.rank
+        _native.check_residual_shape(self.streams, self.width, rank)
+
+        self.device = norm_weight.device
+        runtime_for(self.device)  # now, because the first call may be under graph capture
+        channels = self.streams * self.width
+        given = (
+            ("norm_weight", norm_weight, (self.streams, self.width)),
+            ("down", down, (rank, channels)),
+            ("up", up, (channels, rank)),
+            ("inject", inject, (self.streams, channels)),
+        )
+        # What `read_residual_weights` in native/residual.c reads.
+        self._native = (
+            self.streams,
+            self.width,
+            rank,
+            *(
+                None if tensor is None else weight_alias(name, tensor, shape, self.device)
+                for name, tensor, shape in given
+            ),
+            norm_adds_one,
+            norm_eps,
+            tuple(tensor for _, tensor, _ in given if tensor is not None),
+        )
+
+
+class Experts(NamedTuple):
+    """Each token's top k experts. As a `block` it stands for their weighted sum."""
+
+    outputs: Tensor  # [rows, d]
+    expert_rows: Tensor  # [T, k] integers: a row of `outputs`, or -1 for a dropped expert
+    weights: Tensor  # [T, k]
+
+
+def _flatten_experts(experts: Experts) -> tuple[Tensor, Tensor, Tensor]:
+    rows = require_tensor("experts.expert_rows", experts.expert_rows, 2)
+    if rows.shape != require_tensor("experts.weights", experts.weights, 2).shape:
+        raise ValueError(
+            f"experts.expert_rows has shape {list(rows.shape)}, "
+            f"but experts.weights has {list(experts.weights.shape)}"
+        )
+    return require_tensor("experts.outputs", experts.outputs, 2), rows.flatten(), experts.weights
+
+
+def _run(
+    function: Callable[..., Result],
+    weights: ResidualWeights,
+    streams: Tensor,
+    write: tuple[Tensor | Experts | None, Tensor | None, Tensor | None, Tensor | None],
+    *arguments: object,
+) -> Result:
+    block, inject = write[:2]
+    if (block is None) != (inject is None):
+        raise ValueError("give block and inject together")
+    flat: tuple[object, ...]
+    if isinstance(block, Experts):
+        flat = (None, *write[1:], *_flatten_experts(block))
+    else:
+        flat = (*write, None, None, None)
+    packed = (
+        streams if require_tensor("streams", streams, 3).stride(2) == 1 else streams.contiguous()
+    )
+    result = runtime_for(weights.device).run(function, packed, flat, weights._native, *arguments)
+    if packed is not streams and block is not None:
+        streams.copy_(packed)
+    return result
+
+
+def residual(
+    weights: ResidualWeights,
+    streams: Tensor,
+    block: Tensor | Experts | None = None,
+    inject: Tensor | None = None,
+    *,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Writes `block` to the streams in place, then gives `mixed` [T, d] and the next `inject`.
+
+    Args:
+        streams: [T, n, d].
+        block: [T, d], or the experts whose weighted sum it is; None for no write.
+        inject: [T, n], as the call before returned it.
+        shared: [T, d], added to `block` after a factor of sigmoid(`shared_gate`), which is [T, 1].
+        out: receives `mixed`. Without it the results have the type of the streams.
+    """
+    write = (block, inject, shared, shared_gate)
+    return _run(_native.residual, weights, streams, write, out, None)
+
+
+def residual_norm(
+    weights: ResidualWeights,
+    streams: Tensor,
+    block: Tensor | Experts | None = None,
+    inject: Tensor | None = None,
+    *,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The write of `residual`, then the norm alone: gives xn [T, n * d]."""
+    write = (block, inject, shared, shared_gate)
+    return _run(_native.residual_norm, weights, streams, write, out, True)
+
+
+def residual_write(
+    weights: ResidualWeights,
+    streams: Tensor,
+    block: Tensor | Experts,
+    inject: Tensor,
+    *,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+) -> None:
+    """The write of `residual` alone. Only the sizes and device of `weights` matter."""
+    _run(_native.residual_norm, weights, streams, (block, inject, shared, shared_gate), None, False)
+
+
+def residual_gate(
+    weights: ResidualWeights, gate: Tensor, xn: Tensor, *, out: Tensor | None = None
+) -> Tensor:
+    """The mean over streams of sigmoid(gate) * xn. Both are [T, n * d]; the result is [T, d]."""
+    runtime = runtime_for(weights.device)
+    return runtime.run(_native.residual_gate, weights.streams, weights.width, gate, xn, out)

@@ -1,0 +1,183 @@
+/* Bindings of the gated residual. */
+#include "call.h"
+#include "module.h"
+
+static df_matrix read_weight_matrix(call *self, PyObject *object) {
+    df_vector packed = read_weight(self, object);
+    return (df_matrix){.data = (void *)packed.data, .dtype = packed.dtype};
+}
+
+/* `tuple` is ResidualWeights._native. */
+static df_residual_weights read_residual_weights(call *self, PyObject *tuple) {
+    df_residual_weights weights = {0};
+    PyObject *norm;
+    PyObject *down;
+    PyObject *up;
+    PyObject *inject;
+    PyObject *originals;
+    int adds_one;
+    self->failed =
+        self->failed || !PyArg_ParseTuple(tuple, "iiiOOOOpfO!", &weights.streams, &weights.width,
+                                          &weights.rank, &norm, &down, &up, &inject, &adds_one,
+                                          &weights.norm_eps, &PyTuple_Type, &originals);
+    if (self->failed) {
+        return weights;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_Size(originals); i++) {
+        refuse_gradients(self, "a weight", PyTuple_GetItem(originals, i));
+    }
+    weights.norm_weight = read_weight(self, norm);
+    weights.norm_adds_one = adds_one;
+    weights.down = read_weight_matrix(self, down);
+    weights.up = read_weight_matrix(self, up);
+    weights.inject_weight = read_weight_matrix(self, inject);
+    return weights;
+}
+
+typedef struct write_objects {
+    PyObject *block, *inject, *shared, *shared_gate, *outputs, *expert_rows, *weights;
+} write_objects;
+
+/* Parses "O(OOOOOOO)". */
+#define STREAMS_AND_WRITE(streams, write)                                                          \
+    &(streams), &(write).block, &(write).inject, &(write).shared, &(write).shared_gate,            \
+        &(write).outputs, &(write).expert_rows, &(write).weights
+
+static df_matrix read_optional(call *self, const char *name, PyObject *object, int64_t rows,
+                               int64_t columns) {
+    return object == Py_None ? (df_matrix){0}
+                             : read_matrix(self, name, object, READ, rows, columns);
+}
+
+static df_experts read_experts(call *self, const write_objects *in, int32_t tokens, int32_t width) {
+    if (in->outputs == Py_None) {
+        return (df_experts){0};
+    }
+    tensor outputs =
+        read_floats(self, "experts.outputs", in->outputs, READ, (extent){2, {ANY_SIZE, width}});
+    tensor weights =
+        read_floats(self, "experts.weights", in->weights, READ, (extent){2, {tokens, ANY_SIZE}});
+    int64_t entries = tokens * weights.size[1];
+    return (df_experts){
+        .top_k = narrow_count(self, "the number of experts a token", weights.size[1]),
+        .rows = narrow_count(self, "the number of expert outputs", outputs.size[0]),
+        .outputs = as_matrix(outputs),
+        .expert_rows = read_indices(self, "experts.expert_rows", in->expert_rows, &entries),
+        .weights = as_matrix(weights),
+    };
+}
+
+/* Fills in all but xn. */
+static df_residual_norm_args read_streams_and_write(call *self, PyObject *weights,
+                                                    PyObject *streams, const write_objects *in) {
+    df_residual_norm_args args = {.weights = read_residual_weights(self, weights)};
+    int32_t width = args.weights.width;
+    tensor view = read_floats(self, "streams", streams, in->inject == Py_None ? READ : WRITE,
+                              (extent){3, {ANY_SIZE, args.weights.streams, width}});
+    if (view.stride[2] > 1) {
+        call_fail(self, PyExc_ValueError, "streams needs a stride of 1 along its width");
+    }
+    args.tokens = narrow_count(self, "the number of tokens", view.size[0]);
+    args.streams = (df_streams){view.data, (df_dtype)view.element, view.stride[0], view.stride[1]};
+    args.write.inject =
+        read_optional(self, "inject", in->inject, args.tokens, args.weights.streams);
+    args.write.block = read_optional(self, "block", in->block, args.tokens, width);
+    args.write.shared = read_optional(self, "shared", in->shared, args.tokens, width);
+    args.write.shared_gate = read_optional(self, "shared_gate", in->shared_gate, args.tokens, 1);
+    args.write.experts = read_experts(self, in, args.tokens, width);
+    return args;
+}
+
+static PyObject *residual(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *frame;
+    PyObject *weights;
+    PyObject *streams;
+    write_objects write;
+    PyObject *mixed;
+    PyObject *next_inject;
+    if (!PyArg_ParseTuple(arguments, "OO(OOOOOOO)OOO", &frame, STREAMS_AND_WRITE(streams, write),
+                          &weights, &mixed, &next_inject)) {
+        return NULL;
+    }
+    call self = call_begin(frame);
+    df_residual_norm_args read = read_streams_and_write(&self, weights, streams, &write);
+    df_residual_args args = {.weights = read.weights,
+                             .tokens = read.tokens,
+                             .streams = read.streams,
+                             .write = read.write};
+    args.mixed = read_output(&self, "out", &mixed, streams, args.tokens, args.weights.width);
+    if (args.weights.inject_weight.data || next_inject != Py_None) {
+        args.next_inject = read_output(&self, "next_inject", &next_inject, mixed, args.tokens,
+                                       args.weights.streams);
+    }
+    size_t bytes = 0;
+    if (!self.failed) {
+        call_check(&self, df_residual_workspace(&self.context, &args.weights, args.tokens, &bytes));
+    }
+    call_reserve_workspace(&self, bytes);
+    RUN(&self, df_residual(&self.context, &args));
+    PyObject *pair = self.failed ? NULL : PyTuple_Pack(2, mixed, next_inject);
+    Py_XDECREF(call_end(&self, Py_None));
+    return pair;
+}
+
+static PyObject *residual_norm(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *frame;
+    PyObject *weights;
+    PyObject *streams;
+    write_objects write;
+    PyObject *xn;
+    int normalizes;
+    if (!PyArg_ParseTuple(arguments, "OO(OOOOOOO)OOp", &frame, STREAMS_AND_WRITE(streams, write),
+                          &weights, &xn, &normalizes)) {
+        return NULL;
+    }
+    call self = call_begin(frame);
+    df_residual_norm_args args = read_streams_and_write(&self, weights, streams, &write);
+    if (normalizes) {
+        int64_t channels = (int64_t)args.weights.streams * args.weights.width;
+        args.xn = read_output(&self, "out", &xn, streams, args.tokens, channels);
+    }
+    RUN(&self, df_residual_norm(&self.context, &args));
+    return call_end(&self, xn);
+}
+
+static PyObject *residual_gate(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *frame;
+    PyObject *gate;
+    PyObject *xn;
+    PyObject *mixed;
+    df_residual_gate_args args = {0};
+    if (!PyArg_ParseTuple(arguments, "OiiOOO", &frame, &args.streams, &args.width, &gate, &xn,
+                          &mixed)) {
+        return NULL;
+    }
+    call self = call_begin(frame);
+    int64_t channels = (int64_t)args.streams * args.width;
+    tensor view = read_floats(&self, "xn", xn, READ, (extent){2, {ANY_SIZE, channels}});
+    args.tokens = narrow_count(&self, "the number of tokens", view.size[0]);
+    args.xn = as_matrix(view);
+    args.gate = read_matrix(&self, "gate", gate, READ, args.tokens, channels);
+    args.mixed = read_output(&self, "out", &mixed, xn, args.tokens, args.width);
+    RUN(&self, df_residual_gate(&self.context, &args));
+    return call_end(&self, mixed);
+}
+
+static PyObject *check_residual_shape(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    df_residual_weights weights = {0};
+    if (!PyArg_ParseTuple(arguments, "iii", &weights.streams, &weights.width, &weights.rank)) {
+        return NULL;
+    }
+    call self = {0};
+    size_t bytes = 0;
+    call_check(&self, df_residual_workspace(&self.context, &weights, 0, &bytes));
+    return call_end(&self, Py_None);
+}
+
+PyMethodDef residual_functions[] = {
+    {"check_residual_shape", check_residual_shape, METH_VARARGS, NULL},
+    {"residual", residual, METH_VARARGS, NULL},
+    {"residual_norm", residual_norm, METH_VARARGS, NULL},
+    {"residual_gate", residual_gate, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
