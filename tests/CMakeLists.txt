@@ -40,3 +40,8 @@ endif()
 if(CMAKE_HOST_SYSTEM_NAME STREQUAL Linux AND NOT CMAKE_CROSSCOMPILING AND NOT DF_SANITIZE)
   add_subdirectory(packaging)
 endif()
+
+option(DF_FUZZ "Build the fuzzer, which needs clang and DF_SANITIZE=address,undefined" OFF)
+if(DF_FUZZ)
+  add_subdirectory(fuzz)
+endif()

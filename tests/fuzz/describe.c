@@ -1,0 +1,292 @@
+/* A second reading of the header, which shares nothing with the library's validation. */
+#include "call.h"
+
+#include <math.h>
+
+df_status run_call(const Call *call) {
+    const df_context *context = &call->context;
+    const df_cache *cache = &call->cache;
+    const TransferArguments *moved = &call->transfer;
+    switch (call->kind) {
+    case GDN:
+        return df_gdn(context, &call->gdn);
+    case PRE:
+        return df_gdn_pre(context, &call->pre);
+    case DELTA:
+        return df_gdn_delta(context, &call->delta);
+    case POST:
+        return df_gdn_post(context, &call->post);
+    case PREFILL:
+        return df_cache_prefill(context, cache, &call->layer);
+    case VERIFY:
+        return df_cache_verify(context, cache, &call->layer);
+    case COMMIT:
+        return df_cache_commit(context, cache, &call->slots.list, call->slots.operands);
+    case RESET:
+        return df_cache_reset(context, cache, &call->slots.list);
+    case FORK:
+        return df_cache_fork(context, cache, &call->slots.list, call->slots.operands);
+    case EXPORT:
+        return df_cache_export(context, cache, moved->layer, moved->slot, moved->state,
+                               moved->history);
+    default:
+        return df_cache_import(context, cache, moved->layer, moved->slot, moved->state,
+                               moved->history);
+    }
+}
+
+#define NUMBER(d, field) ((d)->numbers[(d)->number_count++] = (Field){&(field), sizeof(field)})
+
+static Operand *array(Description *d, const char *name, void *field, Role role, Element element,
+                      double count) {
+    Operand *operand = &d->operands[d->operand_count++];
+    *operand = (Operand){name, field, role, element, .rank = 1, .axes = {{count, 1, NULL}}};
+    return operand;
+}
+
+/* An unknown type must be refused, so any size will do for it. */
+static Element element_of(df_dtype dtype) {
+    return (unsigned)dtype <= DF_F16 ? (Element)dtype : F32;
+}
+
+#define ARRAY(d, field, ...) array(d, #field, (void *)&(field), __VA_ARGS__)
+/* For the structs that have `data` and `dtype`. */
+#define TYPED(d, tensor, role, count)                                                              \
+    (NUMBER(d, (tensor)->dtype), ARRAY(d, (tensor)->data, role, element_of((tensor)->dtype), count))
+
+static double reach(Axis axis) { return axis.count * axis.stride; }
+
+static void set_axis(Description *d, Axis *axis, double count, int64_t *field, double packed) {
+    NUMBER(d, *field);
+    *axis = (Axis){count, *field ? (double)*field : packed, field};
+}
+
+static void add_axis(Description *d, Operand *operand, double count, int64_t *field) {
+    Axis *axis = &operand->axes[operand->rank++];
+    set_axis(d, axis, count, field, reach(axis[-1]));
+}
+
+static void matrix(Description *d, const char *name, df_matrix *given, Role role, double rows,
+                   double columns) {
+    Operand *operand = TYPED(d, given, role, columns);
+    operand->name = name;
+    set_axis(d, operand->axes, columns, &given->column_stride, 1);
+    add_axis(d, operand, rows, &given->row_stride);
+}
+
+#define MATRIX(d, field, ...) matrix(d, #field, &(field), __VA_ARGS__)
+
+static void count_from(Operand *indices, double first, double step) {
+    indices->first = first;
+    indices->step = step;
+}
+
+typedef struct Sizes {
+    double heads, keys, values, channels, tokens;
+} Sizes;
+
+static Sizes describe_shape(Description *d, df_gdn_shape *shape, int32_t tokens) {
+    NUMBER(d, shape->key_heads);
+    NUMBER(d, shape->value_heads);
+    NUMBER(d, shape->key_size);
+    NUMBER(d, shape->value_size);
+    NUMBER(d, shape->head_order);
+    double keys = (double)shape->key_heads * shape->key_size;
+    double values = (double)shape->value_heads * shape->value_size;
+    d->idle = tokens == 0;
+    return (Sizes){shape->value_heads, keys, values, 2 * keys + values, tokens};
+}
+
+static void describe_batch(Description *d, df_batch *batch) {
+    NUMBER(d, batch->tokens);
+    NUMBER(d, batch->sequences);
+    NUMBER(d, batch->max_length);
+    NUMBER(d, batch->has_padding_slot);
+    NUMBER(d, batch->padding_slot);
+    NUMBER(d, batch->commit);
+    NUMBER(d, batch->commit_count);
+    NUMBER(d, batch->checkpoints);
+    double count = batch->sequences ? batch->sequences : 1;
+    count_from(ARRAY(d, batch->cu_seqlens, READ, INT32, count + 1), 0, batch->tokens / count);
+    count_from(ARRAY(d, batch->slots, READ, INT32, count), count - 1, -1);
+    count_from(ARRAY(d, batch->fresh, READ, BYTE, count), 0.5, 0.5);
+    count_from(ARRAY(d, batch->commit_counts, READ, INT32, count), 1, -1 / count);
+    count_from(ARRAY(d, batch->checkpoint_rows, READ, INT32, batch->checkpoints), 0,
+               batch->tokens / fmax(1, batch->checkpoints));
+    count_from(ARRAY(d, batch->checkpoint_slots, READ, INT32, batch->checkpoints), count, 1);
+}
+
+static void describe_pre(Description *d, Sizes sizes, df_gdn_weights *weights, df_matrix *qkv,
+                         df_matrix *a, df_matrix *b) {
+    TYPED(d, &weights->conv_weight, READ, 4 * sizes.channels);
+    TYPED(d, &weights->a_log, READ, sizes.heads);
+    TYPED(d, &weights->negative_exp_a_log, READ, sizes.heads);
+    TYPED(d, &weights->dt_bias, READ, sizes.heads);
+    MATRIX(d, *qkv, READ, sizes.tokens, sizes.channels);
+    MATRIX(d, *a, READ, sizes.tokens, sizes.heads);
+    MATRIX(d, *b, READ, sizes.tokens, sizes.heads);
+}
+
+static void describe_post(Description *d, Sizes sizes, df_gdn_weights *weights, df_matrix *z,
+                          df_matrix *y, df_prepared *prepared) {
+    NUMBER(d, weights->norm_adds_one);
+    NUMBER(d, weights->norm_eps);
+    NUMBER(d, weights->gate);
+    TYPED(d, &weights->norm_weight, READ, weights->shape.value_size);
+    MATRIX(d, *z, READ, sizes.tokens, sizes.values);
+    MATRIX(d, *y, WRITTEN, sizes.tokens, sizes.values);
+    double plane = sizes.tokens * sizes.values;
+    Operand *planes = ARRAY(d, prepared->data, WRITTEN, F32, plane);
+    add_axis(d, planes, 5, &prepared->plane_stride);
+    planes->unused_tail = plane - floor(plane / 16);
+}
+
+static Sizes describe_layer(Description *d, df_gdn_weights *weights, df_batch *batch,
+                            df_gdn_io *io) {
+    Sizes sizes = describe_shape(d, &weights->shape, batch->tokens);
+    describe_batch(d, batch);
+    describe_pre(d, sizes, weights, &io->qkv, &io->a, &io->b);
+    describe_post(d, sizes, weights, &io->z, &io->y, &io->prepared);
+    return sizes;
+}
+
+static Operand *describe_states(Description *d, const df_gdn_shape *shape, df_states *states,
+                                double slots) {
+    NUMBER(d, states->slots);
+    NUMBER(d, states->layout);
+    bool keys_last = states->layout == DF_STATE_VK;
+    Operand *pool =
+        ARRAY(d, states->data, WRITTEN, F32, keys_last ? shape->key_size : shape->value_size);
+    add_axis(d, pool, keys_last ? shape->value_size : shape->key_size, &states->row_stride);
+    add_axis(d, pool, shape->value_heads, &states->head_stride);
+    add_axis(d, pool, slots, &states->slot_stride);
+    return pool;
+}
+
+static void describe_histories(Description *d, Sizes sizes, df_histories *histories, double slots) {
+    NUMBER(d, histories->slots);
+    Operand *pool = TYPED(d, histories, WRITTEN, sizes.channels);
+    set_axis(d, pool->axes, sizes.channels, &histories->channel_stride, 1);
+    add_axis(d, pool, 3, &histories->tap_stride);
+    set_axis(d, &pool->axes[pool->rank++], slots, &histories->slot_stride,
+             fmax(reach(pool->axes[0]), reach(pool->axes[1])));
+}
+
+static void describe_features(Description *d, Sizes sizes, df_gdn_features *features, Role role) {
+    MATRIX(d, features->q, role, sizes.tokens, sizes.keys);
+    MATRIX(d, features->k, role, sizes.tokens, sizes.keys);
+    MATRIX(d, features->v, role, sizes.tokens, sizes.values);
+    MATRIX(d, features->decay_factor, role, sizes.tokens, sizes.heads);
+    MATRIX(d, features->beta, role, sizes.tokens, sizes.heads);
+}
+
+static void describe_workspace(Description *d, df_context *context, const df_gdn_shape *shape,
+                               const df_batch *batch) {
+    size_t bytes = 0;
+    df_gdn_workspace(context, shape, batch, &bytes);
+    ARRAY(d, context->workspace, SCRATCH, BYTE, (double)bytes);
+}
+
+static void describe_fused(Description *d, df_context *context, df_gdn_args *args) {
+    Sizes sizes = describe_layer(d, &args->weights, &args->batch, &args->io);
+    double slots = fmin(args->states.slots, args->histories.slots);
+    describe_states(d, &args->weights.shape, &args->states, slots);
+    describe_histories(d, sizes, &args->histories, slots);
+    describe_workspace(d, context, &args->weights.shape, &args->batch);
+}
+
+static void describe_pre_alone(Description *d, df_gdn_pre_args *args) {
+    Sizes sizes = describe_shape(d, &args->weights.shape, args->batch.tokens);
+    describe_batch(d, &args->batch);
+    describe_pre(d, sizes, &args->weights, &args->qkv, &args->a, &args->b);
+    describe_histories(d, sizes, &args->histories, args->histories.slots);
+    describe_features(d, sizes, &args->features, WRITTEN);
+}
+
+static void describe_delta(Description *d, df_context *context, df_gdn_delta_args *args) {
+    Sizes sizes = describe_shape(d, &args->shape, args->batch.tokens);
+    describe_batch(d, &args->batch);
+    describe_features(d, sizes, &args->features, READ);
+    NUMBER(d, args->beta_is_logit);
+    NUMBER(d, args->normalize_qk);
+    NUMBER(d, args->q_scale);
+    MATRIX(d, args->log_decay, READ, sizes.tokens, sizes.heads);
+    TYPED(d, &args->a_log, READ, sizes.heads);
+    TYPED(d, &args->dt_bias, READ, sizes.heads);
+    MATRIX(d, args->o, WRITTEN, sizes.tokens, sizes.values);
+    Operand initial = *describe_states(d, &args->shape, &args->states, args->states.slots);
+    initial.name = "initial_states";
+    initial.field = (void *)&args->initial_states;
+    initial.role = READ;
+    d->operands[d->operand_count++] = initial;
+    describe_workspace(d, context, &args->shape, &args->batch);
+}
+
+static void describe_post_alone(Description *d, df_gdn_post_args *args) {
+    Sizes sizes = describe_shape(d, &args->weights.shape, args->tokens);
+    NUMBER(d, args->tokens);
+    MATRIX(d, args->o, READ, sizes.tokens, sizes.values);
+    describe_post(d, sizes, &args->weights, &args->z, &args->y, &args->prepared);
+}
+
+static void describe_slots(Description *d, Kind kind, SlotArguments *args) {
+    NUMBER(d, args->list.count);
+    NUMBER(d, args->list.has_padding_slot);
+    NUMBER(d, args->list.padding_slot);
+    count_from(ARRAY(d, args->list.slots, READ, INT32, args->list.count), args->list.count - 1.0,
+               -1);
+    if (kind != RESET) {
+        count_from(ARRAY(d, args->operands, READ, INT32, args->list.count), kind == COMMIT, 0);
+    }
+    d->idle = args->list.count == 0;
+}
+
+static void describe_cached(Description *d, Call *call) {
+    df_cache *cache = &call->cache;
+    Sizes sizes = describe_shape(d, &cache->shape, 1);
+    NUMBER(d, cache->layers);
+    NUMBER(d, cache->slots);
+    NUMBER(d, cache->max_window);
+    NUMBER(d, cache->write_back_after);
+    NUMBER(d, cache->memory_bytes);
+    size_t bytes = 0;
+    df_cache_size(cache, &bytes);
+    ARRAY(d, cache->memory, call->kind == EXPORT ? READ : WRITTEN, F32, (double)bytes / 4);
+    if (call->kind <= VERIFY) {
+        NUMBER(d, call->layer.layer);
+        describe_layer(d, &call->layer.weights, &call->layer.batch, &call->layer.io);
+        describe_workspace(d, &call->context, &cache->shape, &call->layer.batch);
+    } else if (call->kind <= FORK) {
+        describe_slots(d, call->kind, &call->slots);
+    } else {
+        Role role = call->kind == EXPORT ? WRITTEN : READ;
+        NUMBER(d, call->transfer.layer);
+        NUMBER(d, call->transfer.slot);
+        ARRAY(d, call->transfer.state, role, F32, sizes.values * cache->shape.key_size);
+        ARRAY(d, call->transfer.history, role, F32, 3 * sizes.channels);
+    }
+}
+
+void describe(Call *call, Description *d) {
+    d->operand_count = d->number_count = 0;
+    NUMBER(d, call->context.backend);
+    NUMBER(d, call->context.switches);
+    NUMBER(d, call->context.threads);
+    NUMBER(d, call->context.workspace_bytes);
+    switch (call->kind) {
+    case GDN:
+        describe_fused(d, &call->context, &call->gdn);
+        break;
+    case PRE:
+        describe_pre_alone(d, &call->pre);
+        break;
+    case DELTA:
+        describe_delta(d, &call->context, &call->delta);
+        break;
+    case POST:
+        describe_post_alone(d, &call->post);
+        break;
+    default:
+        describe_cached(d, call);
+    }
+}
