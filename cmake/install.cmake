@@ -18,6 +18,8 @@ if(NOT APPLE)  # Apple's linker makes hidden symbols local by itself
   # Hidden visibility does not reach what C++ instantiates from its standard library.
   target_link_options(deltafold PRIVATE
     LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
+  # The library's calls to its own API stay inside it when another build is loaded too.
+  target_link_options(deltafold PRIVATE LINKER:-Bsymbolic-functions)
 endif()
 add_custom_command(OUTPUT ${sealed}
   COMMAND ${CMAKE_C_COMPILER} -r -nostdlib ${dissolve_groups} ${objects} ${cuda_runtime} -o ${sealed}

@@ -25,6 +25,20 @@ function(df_add_c_test name)
 endfunction()
 
 df_add_c_test(planted_errors)
+df_add_c_test(intervals)
+
+set(planted_libraries "")
+foreach(plant ONE_ULP REFUSAL SLOWDOWN OTHER_ABI)
+  string(TOLOWER planted_${plant} name)
+  add_library(${name} MODULE c/planted_library.c)
+  target_compile_definitions(${name} PRIVATE _GNU_SOURCE PLANT=${plant})
+  target_link_libraries(${name} PRIVATE deltafold ${CMAKE_DL_LIBS})
+  list(APPEND planted_libraries -D${plant}=$<TARGET_FILE:${name}>)
+endforeach()
+add_library(not_deltafold MODULE c/not_deltafold.c)
+add_test(NAME ab COMMAND ${CMAKE_COMMAND} -DCOMMAND=$<TARGET_FILE:deltafold_command>
+  -DLIBRARY=$<TARGET_FILE:deltafold> -DSTRANGER=$<TARGET_FILE:not_deltafold> ${planted_libraries}
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/c/ab.cmake)
 
 df_add_c_test(posix_pool)
 target_sources(posix_pool PRIVATE ${PROJECT_SOURCE_DIR}/src/cpu/pool_posix.c)

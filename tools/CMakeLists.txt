@@ -2,7 +2,7 @@ find_package(Threads REQUIRED)
 
 # Everything but main, so that tests can use it too. Contraction is off because the golden hashes
 # need the same inputs on every platform. Callbacks need not use all their parameters.
-file(GLOB sources CONFIGURE_DEPENDS *.c support/*.c check/*.c bench/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c support/*.c check/*.c bench/*.c ab/*.c)
 list(FILTER sources EXCLUDE REGEX "/(main|device_cuda)\\.c$")
 add_library(df_tools STATIC ${sources})
 target_include_directories(df_tools PUBLIC .)
@@ -10,7 +10,7 @@ target_compile_definitions(df_tools PUBLIC _GNU_SOURCE)
 target_compile_options(df_tools PUBLIC
   "$<$<COMPILE_LANGUAGE:C>:-ffp-contract=off;-Wno-unused-parameter>")
 set_source_files_properties(support/peak_host.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
-target_link_libraries(df_tools PUBLIC deltafold Threads::Threads m)
+target_link_libraries(df_tools PUBLIC deltafold Threads::Threads ${CMAKE_DL_LIBS} m)
 
 if(DF_HAS_CUDA)
   target_sources(df_tools PRIVATE support/device_cuda.c support/peak_cuda.cu)

@@ -7,6 +7,7 @@
 int run_demo(const Options *options);
 int run_check(const Options *options);
 int run_bench(const Options *options);
+int run_ab(const Options *options);
 int run_info(const Options *options);
 
 #endif

@@ -16,6 +16,8 @@ static const Command commands[] = {
      "Run a prompt and speculative rounds through 36 layers, checked bit for bit"},
     {"check", FOR_CHECK, run_check, "Run the parity suite on every back end present"},
     {"bench", FOR_BENCH, run_bench, "Time the kernels against the machine's measured limits"},
+    {"ab", FOR_AB, run_ab,
+     "Compare two builds of the library: their bits, and with --bench their times"},
     {"info", FOR_INFO, run_info, "List the back ends and the GPU kernels"},
 };
 
@@ -30,7 +32,8 @@ static void print_usage(FILE *file) {
 static int run_command(const Command *command, int argc, char **argv) {
     Options options = parse_options(argc, argv, command->bit);
     if (options.help) {
-        printf("Usage: deltafold %s [OPTIONS]\n\n%s.\n\n", command->name, command->summary);
+        printf("Usage: deltafold %s%s [OPTIONS]\n\n%s.\n\n", command->name,
+               command->bit == FOR_AB ? " BASE.so CANDIDATE.so" : "", command->summary);
         print_options(stdout, command->bit);
         return EXIT_SUCCESS;
     }

@@ -147,29 +147,31 @@ static const Option table[] = {
     {"threads", "N", FOR_ALL, parse_number, "CPU threads (default: all)", FIELD(threads), 1,
      DF_MAX_THREADS},
     {"json", NULL, FOR_ALL, parse_flag, "print one JSON object", FIELD(json)},
-    {"only", "NAMES", FOR_CHECK | FOR_BENCH, parse_only, .help = "run only these, as in a,b,c"},
+    {"markdown", NULL, FOR_AB, parse_flag, "print a Markdown report", FIELD(markdown)},
+    {"bench", NULL, FOR_AB, parse_flag, "compare times too", FIELD(bench)},
+    {"only", "NAMES", FOR_CHECK | FOR_TIMING, parse_only, .help = "run only these, as in a,b,c"},
     {"list", NULL, FOR_CHECK | FOR_BENCH, parse_flag, "list the names for --only", FIELD(list)},
-    {"quick", NULL, FOR_CHECK, parse_flag, "a small subset, for sanitizers", FIELD(quick)},
-    {"seed", "N", FOR_CHECK | FOR_DEMO, parse_number, "draw other random inputs (default: 0)",
-     FIELD(seed), 0, INT32_MAX},
+    {"quick", NULL, FOR_CHECK | FOR_AB, parse_flag, "a small subset, for sanitizers", FIELD(quick)},
+    {"seed", "N", FOR_CHECK | FOR_DEMO | FOR_AB, parse_number,
+     "draw other random inputs (default: 0)", FIELD(seed), 0, INT32_MAX},
     {"print-golden", NULL, FOR_CHECK, parse_flag, "print the table of golden hashes anew",
      FIELD(print_golden)},
-    {"switches", "NAMES", FOR_CHECK | FOR_BENCH, parse_switches,
+    {"switches", "NAMES", FOR_CHECK | FOR_TIMING, parse_switches,
      .help = "none, no-dependent-launch, no-clusters"},
-    {"shape", "HK/HVxK/V", FOR_BENCH | FOR_DEMO, parse_shape,
+    {"shape", "HK/HVxK/V", FOR_TIMING | FOR_DEMO, parse_shape,
      .help = "heads and their sizes (default: 16/48x128/128)"},
-    {"type", "NAME", FOR_BENCH | FOR_DEMO, parse_dtype,
+    {"type", "NAME", FOR_TIMING | FOR_DEMO, parse_dtype,
      .help = "f32, bf16 or f16 (default: f32 on a CPU, bf16 on a GPU)"},
-    {"layers", "N", FOR_BENCH | FOR_DEMO, parse_number, "layers (default: up to 36)", FIELD(layers),
-     1, DF_MAX_LAYERS},
-    {"layout", "NAME", FOR_BENCH, parse_layout, .help = "state layout: vk (default) or kv"},
-    {"tokens", "N,...", FOR_BENCH, parse_list, "tokens a sequence", FIELD(tokens), 1, 1 << 20},
-    {"batch", "N,...", FOR_BENCH, parse_list, "sequences", FIELD(batches), 1, DF_MAX_SEQUENCES},
-    {"accepted", "N", FOR_BENCH, parse_accepted, "tokens committed in each call or round",
+    {"layers", "N", FOR_TIMING | FOR_DEMO, parse_number, "layers (default: up to 36)",
+     FIELD(layers), 1, DF_MAX_LAYERS},
+    {"layout", "NAME", FOR_TIMING, parse_layout, .help = "state layout: vk (default) or kv"},
+    {"tokens", "N,...", FOR_TIMING, parse_list, "tokens a sequence", FIELD(tokens), 1, 1 << 20},
+    {"batch", "N,...", FOR_TIMING, parse_list, "sequences", FIELD(batches), 1, DF_MAX_SEQUENCES},
+    {"accepted", "N", FOR_TIMING, parse_accepted, "tokens committed in each call or round",
      .high = 1 << 20},
     {"write-back-after", "N,...", FOR_BENCH, parse_list,
      "the cache's policy: 1 to 8, or 0 for its own", FIELD(write_back_after), 0, 8},
-    {"milliseconds", "N", FOR_BENCH, parse_number, "time to spend sampling each row",
+    {"milliseconds", "N", FOR_TIMING, parse_number, "time to spend sampling each row",
      FIELD(milliseconds), 1, 600000},
     {"prompt", "N", FOR_DEMO, parse_number, "prompt tokens (default: 2048)", FIELD(prompt), 1,
      1 << 16},
@@ -197,6 +199,12 @@ Options parse_options(int argc, char **argv, unsigned command) {
         } else {
             fatal("see 'deltafold %s --help'", argv[0]);
         }
+    }
+    for (int32_t i = 0; command == FOR_AB && !options.help && i < COUNT(options.files); i++) {
+        if (optind == argc) {
+            fatal("ab needs two libraries: deltafold ab BASE.so CANDIDATE.so");
+        }
+        options.files[i] = argv[optind++];
     }
     if (optind < argc) {
         fatal("unexpected argument '%s'; see 'deltafold %s --help'", argv[optind], argv[0]);
@@ -229,7 +237,8 @@ void require_known_names(const Options *options, bool (*exists)(const char *name
     const char *cursor = options->only;
     for (char item[MAX_NAME]; next_item(&cursor, item);) {
         if (!exists(item)) {
-            fatal("--only: there is no '%s'; --list shows the names", item);
+            fatal("--only: there is no '%s' here; check --list and bench --list show the names",
+                  item);
         }
     }
 }

@@ -7,7 +7,8 @@
 #include <stdio.h>
 
 /* One bit a command, so that an option can name those that take it. */
-enum { FOR_DEMO = 1, FOR_CHECK = 2, FOR_BENCH = 4, FOR_INFO = 8, FOR_ALL = 15 };
+enum { FOR_DEMO = 1, FOR_CHECK = 2, FOR_BENCH = 4, FOR_INFO = 8, FOR_AB = 16, FOR_ALL = 31 };
+enum { FOR_TIMING = FOR_BENCH | FOR_AB };
 
 enum { MAX_LIST = 32 };
 
@@ -17,7 +18,8 @@ typedef struct IntList {
 
 /* A zero, NULL or empty list means that the option was not given. */
 typedef struct Options {
-    bool help, json, list;
+    bool help, json, markdown, list, bench;
+    const char *files[2]; /* ab's base and candidate */
     bool has_backend, has_dtype, has_accepted, has_switches;
     df_backend backend;
     int32_t threads; /* always set */

@@ -43,50 +43,55 @@ static const Case cases[] = {
      "write + norm with the combine fold of 10 experts"},
 };
 
-typedef struct Bench {
-    const Options *options;
-    Device *device;
-    Peak peak;
-} Bench;
-
-typedef struct Sample {
+struct Sampler {
     const Workload *workload;
     df_context context;
     int32_t passes;
-} Sample;
+    Recording recording;
+};
 
-static void run_sample(void *argument) {
-    const Sample *sample = argument;
-    for (int32_t i = 0; i < sample->passes; i++) {
-        sample->workload->pass(&sample->context, sample->workload->data);
+static void run_passes(void *argument) {
+    const Sampler *sampler = argument;
+    for (int32_t i = 0; i < sampler->passes; i++) {
+        sampler->workload->pass(&sampler->context, sampler->workload->data);
     }
+}
+
+Sampler *new_sampler(const Bench *bench, const Workload *workload, uint32_t switches) {
+    Sampler *sampler = new_bytes(sizeof *sampler);
+    *sampler = (Sampler){workload, workload->context, .passes = workload->passes};
+    sampler->context.switches = switches;
+    if (!sampler->passes) { /* enough to hide the start of a graph */
+        double pass_seconds = workload->layers * limit_seconds(workload->cost, bench->peak);
+        sampler->passes = (int32_t)fmin(MAX_PASSES, ceil(1e-3 / pass_seconds));
+    }
+    sampler->recording = device_record(bench->device, run_passes, sampler);
+    replay(&sampler->recording);
+    return sampler;
+}
+
+double take_sample(const Sampler *sampler) {
+    return replay(&sampler->recording) / sampler->passes / sampler->workload->layers;
+}
+
+double sampling_seconds(const Bench *bench) {
+    int32_t given = bench->options->milliseconds;
+    return 1e-3 * (given ? given : bench->device->is_gpu ? 25 : 300);
 }
 
 /* The median time of one layer. */
 static double measure(const Bench *bench, const Workload *workload, uint32_t switches) {
-    Sample sample = {workload, workload->context, workload->passes};
-    sample.context.switches = switches;
-    if (!sample.passes) { /* enough to hide the start of a graph */
-        double pass_seconds = workload->layers * limit_seconds(workload->cost, bench->peak);
-        sample.passes = (int32_t)fmin(MAX_PASSES, ceil(1e-3 / pass_seconds));
-    }
-    int32_t milliseconds = bench->options->milliseconds;
-    if (!milliseconds) {
-        milliseconds = bench->device->is_gpu ? 25 : 300;
-    }
-
     Scope scope = scope_open();
-    Recording recording = device_record(bench->device, run_sample, &sample);
-    replay(&recording); /* to warm up */
+    const Sampler *sampler = new_sampler(bench, workload, switches);
     double samples[MAX_SAMPLES];
     int32_t count = 0;
-    double end = wall_seconds() + 1e-3 * milliseconds;
+    double end = wall_seconds() + sampling_seconds(bench);
     while (count < MIN_SAMPLES || (count < MAX_SAMPLES && wall_seconds() < end)) {
-        samples[count++] = replay(&recording);
+        samples[count++] = take_sample(sampler);
     }
     scope_close(scope);
-    require(df_take_fault(&sample.context));
-    return median(samples, count) / sample.passes / workload->layers;
+    require(df_take_fault(&workload->context));
+    return median(samples, count);
 }
 
 static void start_table(const Bench *bench) {
@@ -113,10 +118,9 @@ static void start_table(const Bench *bench) {
     report_table("rows", columns, COUNT(columns));
 }
 
-static void run_row(const Bench *bench, const Case *which, const Setting *setting) {
-    Scope scope = scope_open();
-    set_activity(which->name);
-    Workload workload = which->prepare(bench->device, setting);
+static void run_row(const Bench *bench, const Row *row) {
+    const Setting *setting = &row->setting;
+    Workload workload = row->prepare(bench->device, setting);
     double seconds = measure(bench, &workload, bench->options->switches);
     double without_overlap = NAN;
     if (bench->device->is_gpu && !bench->options->has_switches) {
@@ -124,11 +128,11 @@ static void run_row(const Bench *bench, const Case *which, const Setting *settin
     }
     double limit = limit_seconds(workload.cost, bench->peak);
     report_row((Cell[]){
-        {.text = which->name},
+        {.text = row->name},
         {setting->batch},
         {setting->tokens},
         {setting->accepted},
-        {which->traits & CACHED ? (double)setting->write_back_after : NAN},
+        {row->is_cached ? (double)setting->write_back_after : NAN},
         {workload.layers},
         {1e6 * seconds},
         {1e6 * without_overlap},
@@ -136,7 +140,6 @@ static void run_row(const Bench *bench, const Case *which, const Setting *settin
         {100 * limit / seconds},
         {.text = limit_name(workload.cost, bench->peak)},
     });
-    scope_close(scope);
 }
 
 static IntList given_or(IntList given, IntList otherwise) {
@@ -150,7 +153,7 @@ static IntList default_batches(const Bench *bench, const Case *which) {
     return bench->device->is_gpu ? (IntList){5, {1, 8, 32, 128, 256}} : (IntList){3, {1, 8, 32}};
 }
 
-static void run_case(const Bench *bench, const Case *which) {
+static void run_case(const Bench *bench, const Case *which, RunRow *run) {
     const Options *options = bench->options;
     IntList batches = given_or(options->batches, default_batches(bench, which));
     IntList tokens = given_or(options->tokens, (IntList){1, {which->tokens}});
@@ -170,13 +173,16 @@ static void run_case(const Bench *bench, const Case *which) {
                 setting.tokens = tokens.values[t];
                 setting.accepted = (int32_t)smaller(accepted, setting.tokens);
                 setting.write_back_after = policies.values[p];
-                run_row(bench, which, &setting);
+                Scope scope = scope_open();
+                set_activity(which->name);
+                run(bench, &(Row){which->name, which->prepare, setting, which->traits & CACHED});
+                scope_close(scope);
             }
         }
     }
 }
 
-static bool case_exists(const char *name) {
+bool case_exists(const char *name) {
     for (int32_t i = 0; i < COUNT(cases); i++) {
         if (strcmp(cases[i].name, name) == 0) {
             return true;
@@ -198,7 +204,6 @@ static int64_t largest(const IntList *list, int64_t otherwise) {
     return result;
 }
 
-/* Before any output, so that a wrong option does not leave half a report. */
 static void require_possible(const Options *options, const Case *which) {
     int64_t tokens = largest(&options->tokens, which->tokens);
     if (which->traits & CACHED && tokens > DF_MAX_WINDOW) {
@@ -210,27 +215,34 @@ static void require_possible(const Options *options, const Case *which) {
     }
 }
 
-static void run_cases(const Options *options) {
-    Bench bench = {options, device_open(chosen_backend(options), options->threads), {0, 0}};
+void require_possible_cases(const Options *options) {
+    for (int32_t i = 0; i < COUNT(cases); i++) {
+        if (is_chosen(options, &cases[i])) {
+            require_possible(options, &cases[i]);
+        }
+    }
+}
+
+Bench open_bench(const Options *options) {
+    Bench bench = {options, .device = device_open(chosen_backend(options), options->threads)};
     bench.peak = report_machine(bench.device);
     report_text("shape", "shape", shape_text(&options->shape).text);
     report_text("type", "type", dtype_name(chosen_dtype(options)));
     report_text("layout", "state layout", options->layout == DF_STATE_KV ? "kv" : "vk");
-    start_table(&bench);
+    return bench;
+}
+
+void for_each_row(const Bench *bench, RunRow *run) {
     for (int32_t i = 0; i < COUNT(cases); i++) {
-        if (is_chosen(options, &cases[i])) {
-            run_case(&bench, &cases[i]);
+        if (is_chosen(bench->options, &cases[i])) {
+            run_case(bench, &cases[i], run);
         }
     }
 }
 
 int run_bench(const Options *options) {
     require_known_names(options, case_exists);
-    for (int32_t i = 0; i < COUNT(cases); i++) {
-        if (is_chosen(options, &cases[i])) {
-            require_possible(options, &cases[i]);
-        }
-    }
+    require_possible_cases(options);
     report_open("bench", options->json);
     if (options->list) {
         report_list("cases");
@@ -238,7 +250,9 @@ int run_bench(const Options *options) {
             report_row((Cell[]){{.text = cases[i].name}, {.text = cases[i].summary}});
         }
     } else {
-        run_cases(options);
+        Bench bench = open_bench(options);
+        start_table(&bench);
+        for_each_row(&bench, run_row);
     }
     report_close();
     return EXIT_SUCCESS;

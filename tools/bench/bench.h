@@ -2,6 +2,7 @@
 #ifndef TOOLS_BENCH_H
 #define TOOLS_BENCH_H
 
+#include "options.h"
 #include "support/cost.h"
 #include "support/model.h"
 
@@ -29,6 +30,39 @@ typedef Workload Prepare(Device *device, const Setting *setting);
 
 Prepare prepare_gdn, prepare_subnormal_gdn, prepare_delta, prepare_cache;
 Prepare prepare_residual, prepare_residual_norm, prepare_residual_moe, prepare_residual_combine;
+
+/* What `bench` and `ab` share. */
+typedef struct Bench {
+    const Options *options;
+    Device *device;
+    Peak peak;
+    const void *state; /* the command's own */
+} Bench;
+
+typedef struct Row {
+    const char *name;
+    Prepare *prepare;
+    Setting setting;
+    bool is_cached;
+} Row;
+
+typedef void RunRow(const Bench *bench, const Row *row);
+
+bool case_exists(const char *name);
+/* Before any output, so that a wrong option does not leave half a report. */
+void require_possible_cases(const Options *options);
+/* Reports the machine and the settings. */
+Bench open_bench(const Options *options);
+/* Each row that the options select, in a scope of its own. */
+void for_each_row(const Bench *bench, RunRow *run);
+double sampling_seconds(const Bench *bench);
+
+/* A recorded workload that has run once. */
+typedef struct Sampler Sampler;
+
+Sampler *new_sampler(const Bench *bench, const Workload *workload, uint32_t switches);
+/* The seconds that one layer took. */
+double take_sample(const Sampler *sampler);
 
 /* Every layer's weights, and the rows of all layers one after another. */
 typedef struct Stack {

@@ -5,14 +5,8 @@
 
 #include <stdlib.h>
 
-typedef struct NamedGroup {
-    const char *name;
-    Group *run;
-    const char *summary;
-} NamedGroup;
-
 /* tests/CMakeLists.txt reads the names from this table. */
-static const NamedGroup groups[] = {
+const NamedGroup check_groups[] = {
     {"windows", check_windows, "the 88-case window matrix, and windows of 9 to 17"},
     {"prompts", check_prompts, "prompts whole, split and partly committed"},
     {"batches", check_batches, "ragged and mixed batches, padding, checkpoints"},
@@ -30,23 +24,48 @@ static const NamedGroup groups[] = {
     {"residual", check_residual, "write + norm: folds, layouts, golden hashes, float64"},
     {"residual-mix", check_residual_mix, "the mix: float64, windows, repeatability"},
     {"residual-errors", check_residual_errors, "bad arguments and expert indices"},
+    {0},
 };
 
 static bool group_exists(const char *name) {
-    for (int32_t i = 0; i < COUNT(groups); i++) {
-        if (strcmp(groups[i].name, name) == 0) {
+    for (const NamedGroup *group = check_groups; group->name; group++) {
+        if (strcmp(group->name, name) == 0) {
             return true;
         }
     }
     return false;
 }
 
-static Check new_check(const Options *options, Device *device, const char *group) {
+bool is_paired_group(const char *name) {
+    /* These test the contract and not the bits, or use threads or memory for one build alone. */
+    static const char *const unpaired[] = {"golden", "contexts", "accuracy", "faults", "errors"};
+    for (int32_t i = 0; i < COUNT(unpaired); i++) {
+        if (strstr(name, unpaired[i])) {
+            return false;
+        }
+    }
+    return group_exists(name);
+}
+
+Check new_check(const Options *options, Device *device, const char *group) {
     return (Check){.device = device,
                    .group = group,
                    .random = {options->seed},
                    .quick = options->quick,
                    .lean = options->quick || device->context.backend == DF_CPU_SCALAR};
+}
+
+bool report_group(const Check *check, double seconds) {
+    report_row((Cell[]){
+        {.text = check->device->name},
+        {.text = check->group},
+        {check->cases},
+        {check->failed_cases},
+        {check->skipped_cases},
+        {seconds},
+        {.text = check->first_failure[0] ? check->first_failure : NULL},
+    });
+    return !check->first_failure[0];
 }
 
 static bool run_group(const Options *options, Device *device, const NamedGroup *group) {
@@ -55,16 +74,7 @@ static bool run_group(const Options *options, Device *device, const NamedGroup *
     Scope scope = scope_open();
     group->run(&check);
     scope_close(scope);
-    report_row((Cell[]){
-        {.text = device->name},
-        {.text = group->name},
-        {check.cases},
-        {check.failed_cases},
-        {check.skipped_cases},
-        {wall_seconds() - start},
-        {.text = check.first_failure[0] ? check.first_failure : NULL},
-    });
-    return !check.first_failure[0];
+    return report_group(&check, wall_seconds() - start);
 }
 
 void begin_group_table(void) {
@@ -83,9 +93,9 @@ void begin_group_table(void) {
 bool run_groups_on(const Options *options, Device *device) {
     require_known_names(options, group_exists);
     bool passed = true;
-    for (int32_t i = 0; i < COUNT(groups); i++) {
-        if (is_selected(options, groups[i].name)) {
-            passed &= run_group(options, device, &groups[i]);
+    for (const NamedGroup *group = check_groups; group->name; group++) {
+        if (is_selected(options, group->name)) {
+            passed &= run_group(options, device, group);
         }
     }
     return passed;
@@ -119,8 +129,8 @@ int run_check(const Options *options) {
     report_open("check", options->json);
     if (options->list) {
         report_list("groups");
-        for (int32_t i = 0; i < COUNT(groups); i++) {
-            report_row((Cell[]){{.text = groups[i].name}, {.text = groups[i].summary}});
+        for (const NamedGroup *group = check_groups; group->name; group++) {
+            report_row((Cell[]){{.text = group->name}, {.text = group->summary}});
         }
     } else {
         passed = run_groups(options);

@@ -5,8 +5,20 @@
 #include "options.h"
 #include "support/model.h"
 
-typedef struct Check {
+typedef struct Check Check;
+
+/* In `deltafold ab`: the same group, running on another build. */
+typedef struct Partner {
+    void *state;
+    /* The values that these must equal, in place of those that the case expects. */
+    const float *(*counterpart)(Check *check, const char *tensor, const float *values,
+                                int64_t count);
+    void (*end_case)(Check *check);
+} Partner;
+
+struct Check {
     Device *device;
+    const Partner *partner; /* or NULL */
     const char *group;
     Random random;
     bool quick; /* run only enough to reach every kernel */
@@ -19,13 +31,27 @@ typedef struct Check {
     size_t name_length; /* the rest of the label names the step */
     bool failed;
     Scope scope;
-} Check;
+};
 
 typedef void Group(Check *check);
 
 Group check_windows, check_prompts, check_batches, check_golden, check_stages, check_conventions,
     check_shapes, check_contexts, check_accuracy, check_faults, check_errors, check_graphs,
     check_cache, check_cache_errors, check_residual, check_residual_mix, check_residual_errors;
+
+typedef struct NamedGroup {
+    const char *name;
+    Group *run;
+    const char *summary;
+} NamedGroup;
+
+extern const NamedGroup check_groups[]; /* the last has no name */
+
+/* Whether `deltafold ab` runs it. */
+bool is_paired_group(const char *name);
+Check new_check(const Options *options, Device *device, const char *group);
+/* Adds a row to the table, and returns whether the group passed. */
+bool report_group(const Check *check, double seconds);
 
 /* The groups that the options select, each as a row of the report's table. */
 void begin_group_table(void);

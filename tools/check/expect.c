@@ -32,6 +32,9 @@ void name_step(Check *check, const char *format, ...) {
 }
 
 void end_case(Check *check) {
+    if (check->partner) {
+        check->partner->end_case(check);
+    }
     scope_close(check->scope);
     set_activity(NULL);
     check->cases++;
@@ -88,7 +91,10 @@ static int64_t float_rank(float value) {
 
 bool expect_bits(Check *check, const char *tensor, const float *got, const float *want,
                  int64_t count, int64_t columns) {
-    if (memcmp((const void *)got, (const void *)want, count * sizeof *got) == 0) {
+    if (check->partner) {
+        want = check->partner->counterpart(check, tensor, got, count);
+    }
+    if (got == want || memcmp((const void *)got, (const void *)want, count * sizeof *got) == 0) {
         return true;
     }
     int64_t first = 0;
@@ -117,6 +123,9 @@ bool expect_finite(Check *check, const char *tensor, const float *values, int64_
 
 bool expect_near(Check *check, const char *tensor, const float *got, const double *want,
                  int64_t count, double tolerance) {
+    if (check->partner) {
+        return expect_bits(check, tensor, got, got, count, count);
+    }
     double error = 0;
     double norm = 0;
     for (int64_t i = 0; i < count; i++) {

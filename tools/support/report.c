@@ -6,7 +6,7 @@
 enum { TITLE_WIDTH = 24 };
 
 static struct {
-    bool json;
+    bool json, markdown;
     const Column *columns; /* of the open table */
     int32_t column_count, rows;
 } report;
@@ -53,6 +53,8 @@ static void start_fact(const char *key, const char *title) {
     end_table();
     if (report.json) {
         printf(",\n  \"%s\": ", key);
+    } else if (report.markdown) {
+        printf("- %s: ", title);
     } else {
         printf("%-*s", TITLE_WIDTH, title);
     }
@@ -64,6 +66,29 @@ static void end_line(void) {
     }
     fflush(stdout);
 }
+
+static void print_separator(int32_t column) {
+    fputs(report.markdown ? (column ? " | " : "| ") : (column ? "  " : ""), stdout);
+}
+
+static void end_row(void) {
+    if (report.markdown) {
+        fputs(" |", stdout);
+    }
+    end_line();
+}
+
+static void print_markdown_rule(void) {
+    for (int32_t i = 0; i < report.column_count; i++) {
+        if (report.columns[i].title) {
+            print_separator(i);
+            fputs(report.columns[i].decimals == TEXT_COLUMN ? "---" : "--:", stdout);
+        }
+    }
+    end_row();
+}
+
+void report_in_markdown(void) { report.markdown = true; }
 
 void report_open(const char *command, bool json) {
     report.json = json;
@@ -105,10 +130,14 @@ void report_table(const char *key, const Column *columns, int32_t count) {
     for (int32_t i = 0; i < count; i++) {
         int width = columns[i].decimals == TEXT_COLUMN ? -columns[i].width : columns[i].width;
         if (columns[i].title) {
-            printf("%s%*s", i ? "  " : "", width, columns[i].title);
+            print_separator(i);
+            printf("%*s", width, columns[i].title);
         }
     }
-    end_line();
+    end_row();
+    if (report.markdown) {
+        print_markdown_rule();
+    }
 }
 
 void report_list(const char *key) {
@@ -126,7 +155,7 @@ void report_row(const Cell *cells) {
         if (report.json) {
             printf("%s\"%s\": ", i ? ", " : "", column->key);
         } else if (column->title) {
-            fputs(i ? "  " : "", stdout);
+            print_separator(i);
         } else {
             continue;
         }
@@ -136,7 +165,7 @@ void report_row(const Cell *cells) {
         putchar('}');
     }
     report.rows++;
-    end_line();
+    end_row();
 }
 
 void report_close(void) {

@@ -20,6 +20,8 @@ typedef union Cell {
     const char *text;
 } Cell;
 
+/* Before report_open: Markdown in place of plain text. */
+void report_in_markdown(void);
 void report_open(const char *command, bool json);
 void report_text(const char *key, const char *title, const char *text);
 void report_number(const char *key, const char *title, double number, int decimals);

@@ -2,7 +2,7 @@
 #ifndef TOOLS_RUNTIME_H
 #define TOOLS_RUNTIME_H
 
-#include "deltafold.h"
+#include "support/library.h"
 
 #define COUNT(array) ((int32_t)(sizeof(array) / sizeof((array)[0])))
 #define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))
