@@ -2,6 +2,17 @@
 
 include(${CMAKE_CURRENT_LIST_DIR}/expect.cmake)
 
+# A call that is not routed would go to the linked library on both sides, and always match.
+file(READ ${CMAKE_CURRENT_LIST_DIR}/../../include/deltafold.h header)
+file(READ ${CMAKE_CURRENT_LIST_DIR}/../../tools/support/library.h routes)
+string(REGEX MATCHALL "df_[a-z_]+\\(const df_context" calls "${header}")
+list(TRANSFORM calls REPLACE "\\(.*" "")
+foreach(call df_last_error df_cache_size ${calls})
+  if(NOT routes MATCHES "#define ${call} routed_")
+    message(SEND_ERROR "tools/support/library.h does not route ${call}")
+  endif()
+endforeach()
+
 set(quick --backend cpu --threads 1 --quick)
 expect(0 "Usage: deltafold ab BASE.so CANDIDATE.so.*--bench" ab --help)
 expect(2 "needs two libraries" ab ${LIBRARY})

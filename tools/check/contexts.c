@@ -1,6 +1,6 @@
 /* Nothing in a context, or in the calling thread, changes a bit. */
+#include "check/cache_rig.h"
 #include "check/float_mode.h"
-#include "check/problem.h"
 
 #include <fenv.h>
 #include <inttypes.h>
@@ -105,8 +105,28 @@ static void check_float_mode(Check *check, int32_t route, int rounding, bool flu
     end_case(check);
 }
 
+/* Rounds on the slot of the caller's number, in a cache that all callers share. */
+static void use_own_slot(Check *check, Rig rig, int32_t slot) {
+    begin_case(check, "concurrent caller %d on a shared cache", slot);
+    rig.check = check;
+    rig.context = device_context(check->device, &rig.cache.shape, NULL);
+    rig_prefill(&rig, 0, slot, (df_batch){.tokens = 9, .slots = &slot});
+    for (int32_t accepted = 0; accepted <= 4; accepted++) {
+        rig_verify(&rig, 0, accepted, (df_batch){.tokens = 4, .slots = &slot}, false);
+        rig_commit(&rig, (df_slot_list){.count = 1, .slots = &slot}, &accepted);
+    }
+    rig_export(&rig, 0, slot);
+    end_case(check);
+}
+
+typedef struct Callers {
+    Check checks[CALLERS];
+    Rig rig;
+} Callers;
+
 static void run_caller(void *argument, int32_t index) {
-    Check *check = (Check *)argument + index;
+    Callers *callers = argument;
+    Check *check = &callers->checks[index];
     Scope scope = scope_open();
     check->device = device_open(check->device->context.backend, 1 + index % 2);
     for (int32_t call = 0; call < (check->quick ? 2 : CALLS_EACH); call++) {
@@ -116,21 +136,24 @@ static void run_caller(void *argument, int32_t index) {
         expect_plain_bits(check, &problem, &packed_layout);
         end_case(check);
     }
+    use_own_slot(check, callers->rig, index);
     scope_close(scope);
 }
 
 static void check_concurrent_callers(Check *check) {
     begin_case(check, "%d threads call at once", CALLERS);
-    Check callers[CALLERS];
+    const df_cache cache = {.shape = tiny_shape, .layers = 1, .slots = CALLERS};
+    Callers callers = {.rig = rig_create(check, cache, DF_BF16, 16)};
+    check->device->driver->wait(check->device); /* the callers have streams of their own */
     for (int32_t i = 0; i < CALLERS; i++) {
-        callers[i] = (Check){.device = check->device,
-                             .group = check->group,
-                             .random = {random_bits(&check->random)},
-                             .quick = check->quick};
+        callers.checks[i] = (Check){.device = check->device,
+                                    .group = check->group,
+                                    .random = {random_bits(&check->random)},
+                                    .quick = check->quick};
     }
-    run_on_threads(NULL, CALLERS, run_caller, callers);
+    run_on_threads(NULL, CALLERS, run_caller, &callers);
     for (int32_t i = 0; i < CALLERS; i++) {
-        expect(check, !callers[i].failed_cases, "%s", callers[i].first_failure);
+        expect(check, !callers.checks[i].failed_cases, "%s", callers.checks[i].first_failure);
     }
     end_case(check);
 }

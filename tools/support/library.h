@@ -29,6 +29,13 @@ void use_library(const Library *library);
     ON_ARGS(X, gdn_pre, df_gdn_pre_args)                                                           \
     ON_ARGS(X, gdn_delta, df_gdn_delta_args)                                                       \
     ON_ARGS(X, gdn_post, df_gdn_post_args)                                                         \
+    X(df_status, residual_workspace,                                                               \
+      (const df_context *context, const df_residual_weights *weights, int32_t tokens,              \
+       size_t *bytes),                                                                             \
+      (context, weights, tokens, bytes))                                                           \
+    ON_ARGS(X, residual, df_residual_args)                                                         \
+    ON_ARGS(X, residual_norm, df_residual_norm_args)                                               \
+    ON_ARGS(X, residual_gate, df_residual_gate_args)                                               \
     X(df_status, cache_size, (const df_cache *cache, size_t *bytes), (cache, bytes))               \
     ON_CACHE(X, cache_prefill, (context, cache, args), const df_cache_args *args)                  \
     ON_CACHE(X, cache_verify, (context, cache, args), const df_cache_args *args)                   \
@@ -54,6 +61,10 @@ FOR_EACH_CALL(DECLARE_ROUTED)
 #define df_gdn_pre routed_gdn_pre
 #define df_gdn_delta routed_gdn_delta
 #define df_gdn_post routed_gdn_post
+#define df_residual_workspace routed_residual_workspace
+#define df_residual routed_residual
+#define df_residual_norm routed_residual_norm
+#define df_residual_gate routed_residual_gate
 #define df_cache_size routed_cache_size
 #define df_cache_prefill routed_cache_prefill
 #define df_cache_verify routed_cache_verify
