@@ -18,6 +18,9 @@ typedef enum Kind {
     FORK,
     EXPORT,
     IMPORT,
+    RESIDUAL,
+    NORM,
+    GATE,
     KINDS
 } Kind;
 
@@ -43,6 +46,9 @@ typedef struct Call {
         df_cache_args layer;
         SlotArguments slots;
         TransferArguments transfer;
+        df_residual_args residual;
+        df_residual_norm_args norm;
+        df_residual_gate_args gate;
     };
 } Call;
 

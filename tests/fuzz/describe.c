@@ -29,9 +29,15 @@ df_status run_call(const Call *call) {
     case EXPORT:
         return df_cache_export(context, cache, moved->layer, moved->slot, moved->state,
                                moved->history);
-    default:
+    case IMPORT:
         return df_cache_import(context, cache, moved->layer, moved->slot, moved->state,
                                moved->history);
+    case RESIDUAL:
+        return df_residual(context, &call->residual);
+    case NORM:
+        return df_residual_norm(context, &call->norm);
+    default:
+        return df_residual_gate(context, &call->gate);
     }
 }
 
@@ -267,6 +273,65 @@ static void describe_cached(Description *d, Call *call) {
     }
 }
 
+/* Returns the width of all streams together. */
+static double describe_write(Description *d, df_residual_weights *weights, int32_t *tokens,
+                             df_streams *streams, df_residual_write *write) {
+    NUMBER(d, *tokens);
+    NUMBER(d, weights->streams);
+    NUMBER(d, weights->width);
+    NUMBER(d, weights->norm_eps);
+    d->idle = *tokens == 0;
+    Operand *r = TYPED(d, streams, write->inject.data ? WRITTEN : READ, weights->width);
+    add_axis(d, r, weights->streams, &streams->stream_stride);
+    add_axis(d, r, *tokens, &streams->token_stride);
+    MATRIX(d, write->inject, READ, *tokens, weights->streams);
+    MATRIX(d, write->block, READ, *tokens, weights->width);
+    MATRIX(d, write->shared, READ, *tokens, weights->width);
+    MATRIX(d, write->shared_gate, READ, *tokens, 1);
+
+    df_experts *experts = &write->experts;
+    double entries = (double)*tokens * experts->top_k;
+    NUMBER(d, experts->top_k);
+    NUMBER(d, experts->rows);
+    MATRIX(d, experts->outputs, READ, experts->rows, weights->width);
+    MATRIX(d, experts->weights, READ, *tokens, experts->top_k);
+    count_from(ARRAY(d, experts->expert_rows, READ, INT32, entries), -1,
+               (experts->rows + 1.0) / fmax(entries, 1));
+    return (double)weights->streams * weights->width;
+}
+
+static void describe_residual(Description *d, df_context *context, df_residual_args *args) {
+    df_residual_weights *weights = &args->weights;
+    double channels = describe_write(d, weights, &args->tokens, &args->streams, &args->write);
+    NUMBER(d, weights->rank);
+    TYPED(d, &weights->norm_weight, READ, channels);
+    MATRIX(d, weights->down, READ, weights->rank, channels);
+    MATRIX(d, weights->up, READ, channels, weights->rank);
+    MATRIX(d, weights->inject_weight, READ, weights->streams, channels);
+    MATRIX(d, args->mixed, WRITTEN, args->tokens, weights->width);
+    MATRIX(d, args->next_inject, WRITTEN, args->tokens, weights->streams);
+    size_t bytes = 0;
+    df_residual_workspace(context, weights, args->tokens, &bytes);
+    ARRAY(d, context->workspace, SCRATCH, BYTE, (double)bytes);
+}
+
+static void describe_norm(Description *d, df_residual_norm_args *args) {
+    double channels =
+        describe_write(d, &args->weights, &args->tokens, &args->streams, &args->write);
+    TYPED(d, &args->weights.norm_weight, READ, args->xn.data ? channels : 0);
+    MATRIX(d, args->xn, WRITTEN, args->tokens, channels);
+}
+
+static void describe_gate(Description *d, df_residual_gate_args *args) {
+    NUMBER(d, args->streams);
+    NUMBER(d, args->width);
+    NUMBER(d, args->tokens);
+    d->idle = args->tokens == 0;
+    MATRIX(d, args->gate, READ, args->tokens, (double)args->streams * args->width);
+    MATRIX(d, args->xn, READ, args->tokens, (double)args->streams * args->width);
+    MATRIX(d, args->mixed, WRITTEN, args->tokens, args->width);
+}
+
 void describe(Call *call, Description *d) {
     d->operand_count = d->number_count = 0;
     NUMBER(d, call->context.backend);
@@ -285,6 +350,15 @@ void describe(Call *call, Description *d) {
         break;
     case POST:
         describe_post_alone(d, &call->post);
+        break;
+    case RESIDUAL:
+        describe_residual(d, &call->context, &call->residual);
+        break;
+    case NORM:
+        describe_norm(d, &call->norm);
+        break;
+    case GATE:
+        describe_gate(d, &call->gate);
         break;
     default:
         describe_cached(d, call);

@@ -106,12 +106,56 @@ static df_gdn_delta_args draw_delta(Choices *choices, const df_gdn_args *layer) 
         .o = rows};
 }
 
+static df_residual_write draw_write(Choices *choices, df_dtype dtype) {
+    enum { NONE, BLOCK, MOE, COMBINE } form = choose(choices, COMBINE + 1);
+    const df_matrix rows = matrix_if(true, dtype);
+    df_residual_write write = {.inject = matrix_if(form != NONE, dtype),
+                               .block = matrix_if(form == BLOCK || form == MOE, dtype),
+                               .shared = matrix_if(form >= MOE, dtype),
+                               .shared_gate = matrix_if(form >= MOE, dtype)};
+    if (form == COMBINE) {
+        write.experts = (df_experts){1 + choose(choices, 4), 5, rows, present_if(true), rows};
+    }
+    return write;
+}
+
+static void draw_residual(Choices *choices, Call *call) {
+    const df_dtype dtype = (df_dtype)choose(choices, DF_F16 + 1);
+    const df_matrix rows = matrix_if(true, dtype);
+    const df_matrix inject = matrix_if(flip(choices), dtype);
+    df_residual_args args = {.weights = {.norm_weight = vector_if(true, dtype),
+                                         .down = rows,
+                                         .up = rows,
+                                         .inject_weight = inject},
+                             .streams = {.data = present_if(true), .dtype = dtype},
+                             .mixed = rows,
+                             .next_inject = inject};
+    args.weights.streams = 1 + choose(choices, DF_MAX_STREAMS);
+    args.weights.width = 1 + choose(choices, 70);
+    args.weights.rank = 1 + choose(choices, 40);
+    args.tokens = 1 + choose(choices, 24);
+    args.write = draw_write(choices, dtype);
+    if (call->kind == RESIDUAL) {
+        call->residual = args;
+    } else if (call->kind == NORM) {
+        call->norm =
+            (df_residual_norm_args){args.weights, args.tokens, args.streams, args.write, rows};
+    } else {
+        call->gate = (df_residual_gate_args){
+            args.weights.streams, args.weights.width, args.tokens, rows, rows, rows};
+    }
+}
+
 Call draw_call(Choices *choices) {
     Call call = {.kind = (Kind)choose(choices, KINDS), .context = {.parallel_for = run_backwards}};
     call.context.backend = choose(choices, 8) == 7 ? DF_CPU_SCALAR : DF_CPU;
     call.context.threads = 1 + choose(choices, 3);
     call.context.workspace = present_if(true);
     call.context.workspace_bytes = SIZE_MAX;
+    if (call.kind >= RESIDUAL) {
+        draw_residual(choices, &call);
+        return call;
+    }
     const df_gdn_args layer = draw_layer(choices, call.kind);
     const df_gdn_io *io = &layer.io;
     call.cache = (df_cache){.shape = layer.weights.shape,

@@ -186,7 +186,7 @@ static bool count_dispatch(void *count, const df_metal_dispatch *dispatch) {
 }
 
 /* The Metal back end validates and plans a call but follows no pointer, so it can take any size. */
-static void judge_without_memory(const Call *given) {
+static void judge_without_memory(const Call *given, bool idle) {
     Call call = *given;
     int32_t dispatches = 0;
     uint32_t fault = 0;
@@ -196,7 +196,13 @@ static void judge_without_memory(const Call *given) {
     const uintptr_t nowhere = UINT64_C(1) << 62;
     memcpy((void *)&call.context.workspace, &nowhere, sizeof nowhere);
     call.context.workspace_bytes = SIZE_MAX;
-    if (run_call(&call) == DF_INVALID_ARGUMENT) {
+    const df_status status = run_call(&call);
+    if (given->kind == RESIDUAL &&
+        !idle) { /* Metal has no mix, so stop the CPU at the last check */
+        call = *given;
+        call.context.workspace = NULL;
+        insist(run_call(&call) != DF_OK, "a call was accepted", "it has no workspace");
+    } else if (status == DF_INVALID_ARGUMENT) {
         insist(dispatches == 0, "a refused call launched a kernel", df_last_error());
         insist(run_call(given) != DF_OK, "only Metal refused the call", df_last_error());
         totals.refused++;
@@ -207,6 +213,11 @@ static void judge_without_memory(const Call *given) {
 static void print_totals(void) {
     fprintf(stderr, "%ld calls matched, %ld were refused, %ld too large to run were planned\n",
             totals.matched, totals.refused, totals.planned);
+}
+
+/* Large arenas would otherwise spend most of the time in the kernel. */
+const char *__asan_default_options(void) { /* NOLINT(bugprone-reserved-identifier) */
+    return "quarantine_size_mb=4:allocator_release_to_os_interval_ms=-1";
 }
 
 int LLVMFuzzerInitialize(const int *argc, char ***argv) {
@@ -237,7 +248,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
         insist(status == DF_OK || early_changes + late_changes > 0, "a valid call was refused",
                df_last_error());
     } else {
-        judge_without_memory(&call);
+        judge_without_memory(&call, description.idle);
     }
     free(arena.bytes);
     return 0;
