@@ -44,8 +44,8 @@ class Case(NamedTuple):
         return f"{'chunk' if self.function == CHUNK else 'recurrent'} {sizes}{notes}"
 
 
-# The first three are the shapes of test_fused_recurrent, test_chunk and test_chunk_varlen in FLA's
-# tests/ops/test_gdn.py.
+# The first three groups have the shapes of test_fused_recurrent, test_chunk, test_chunk_varlen,
+# test_chunk_varlen_prefill and test_chunk_with_chunk_size in FLA's tests/ops/test_gdn.py.
 GROUPS = {
     "recurrent": [
         Case(RECURRENT, *sizes)
@@ -74,11 +74,13 @@ GROUPS = {
             (2, 512, 2, 8, 64),
             (2, 1024, 4, 8, 128),
         )
-    ],
+    ]
+    + [Case(CHUNK, 1, 64, 2, 4, 32, F32)],
     "packed": [
         Case(CHUNK, 1, cu_seqlens, key_heads, value_heads, size, F16)
         for cu_seqlens, key_heads, value_heads, size in (
             ((0, 15), 4, 4, 60),
+            ((0, 8192), 4, 4, 60),
             ((0, 256, 500, 1000), 4, 4, 64),
             ((0, 15, 100, 300, 1200, 2000), 4, 4, 100),
             ((0, 256, 500, 1000), 2, 4, 64),
