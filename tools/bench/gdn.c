@@ -122,3 +122,19 @@ Workload prepare_delta(Device *device, const Setting *setting) {
     workload.cost.bytes -= (double)(z_values * dtype_size(setting->dtype));
     return workload;
 }
+
+static Workload without_exact(Prepare *prepare, Device *device, const Setting *setting) {
+    device->context.exact = false;
+    Workload workload = prepare(device, setting);
+    workload.cost.fmas = 0; /* the measured rate is that of f32 units, so only bytes set a limit */
+    device->context.exact = true;
+    return workload;
+}
+
+Workload prepare_chunked(Device *device, const Setting *setting) {
+    return without_exact(prepare_gdn, device, setting);
+}
+
+Workload prepare_chunked_delta(Device *device, const Setting *setting) {
+    return without_exact(prepare_delta, device, setting);
+}

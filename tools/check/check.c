@@ -19,6 +19,7 @@ const NamedGroup check_groups[] = {
     {"faults", check_faults, "inputs that have broken other kernels"},
     {"errors", check_errors, "bad arguments and indices"},
     {"graphs", check_graphs, "recorded calls replayed with other slots and counts"},
+    {"chunked", check_chunked, "16-bit prompts on tensor cores"},
     {"cache", check_cache, "random uses of the state cache against plain decoding"},
     {"cache-errors", check_cache_errors, "bad uses of the state cache"},
     {"residual", check_residual, "write + norm: folds, layouts, golden hashes, float64"},

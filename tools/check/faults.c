@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-static void fill_floats(float *values, int64_t count, float value) {
+void fill_floats(float *values, int64_t count, float value) {
     for (int64_t i = 0; i < count; i++) {
         values[i] = value;
     }
@@ -52,29 +52,28 @@ static void saturate_gates(Problem *problem) {
     }
 }
 
+const HardInput hard_inputs[] = {
+    {"a decay of 1e-11", decay_to_nothing},
+    {"one key repeated", repeat_one_key},
+    {"a + dt_bias of 100", softplus_of_100},
+    {"a + dt_bias of -100", softplus_of_minus_100},
+    {"the extremes of real gates", extreme_real_gates},
+    {"z and b of 200 and -200", saturate_gates},
+    {0},
+};
+
 static void check_hard_numbers(Check *check, int32_t tokens) {
-    static const struct {
-        const char *name;
-        void (*change)(Problem *problem);
-    } hard[] = {
-        {"a decay of 1e-11", decay_to_nothing},
-        {"one key repeated", repeat_one_key},
-        {"a + dt_bias of 100", softplus_of_100},
-        {"a + dt_bias of -100", softplus_of_minus_100},
-        {"the extremes of real gates", extreme_real_gates},
-        {"z and b of 200 and -200", saturate_gates},
-    };
-    for (int32_t i = 0; i < COUNT(hard); i++) {
-        begin_case(check, "%s, %d tokens", hard[i].name, tokens);
+    for (const HardInput *hard = hard_inputs; hard->name; hard++) {
+        begin_case(check, "%s, %d tokens", hard->name, tokens);
         df_gdn_shape shape = shape_of(1, 4, check->lean ? 32 : 128, 32);
         Problem problem = random_problem(&check->random, shape, DF_F32, tokens, 1);
-        hard[i].change(&problem);
+        hard->change(&problem);
         expect_accurate(check, &problem);
         end_case(check);
     }
 }
 
-static void poison_slot(const Problem *problem, int32_t slot) {
+void poison_slot(const Problem *problem, int32_t slot) {
     const df_gdn_shape *shape = &problem->layer.shape;
     Pool poisoned = pool_slot(&problem->pool, shape, slot);
     fill_floats(poisoned.states, state_size(shape), NAN);

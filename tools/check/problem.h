@@ -46,6 +46,18 @@ void draw_checkpoints(Random *random, df_batch *batch, const int32_t *slots, int
  * normal number while some inputs and products are subnormal too. For f32 problems. */
 void decay_through_subnormals(Problem *problem);
 
+void fill_floats(float *values, int64_t count, float value);
+/* Fills a slot's state and history with NaN. */
+void poison_slot(const Problem *problem, int32_t slot);
+
+/* Numbers on which other kernels have failed. The last entry has no name. */
+typedef struct HardInput {
+    const char *name;
+    void (*change)(Problem *problem);
+} HardInput;
+
+extern const HardInput hard_inputs[];
+
 /* The other way of each convention that changes the result. */
 enum { TILED = 1, SILU = 2, NORM_ADDS_ONE = 4, LARGE_EPS = 8, NEGATIVE_EXP = 16 };
 enum { ALL_CONVENTIONS = 31 };

@@ -1,7 +1,10 @@
 // Hands GDN and cache jobs to the CUDA kernels.
 #include "gpu/cuda/gdn_kernels.cuh"
 
+#include <algorithm>
+
 #include "gdn_device.h"
+#include "gpu/cuda/chunked/chunked.cuh"
 
 namespace df {
 namespace {
@@ -33,13 +36,18 @@ df_gpu gpu_of(const df_context *context) {
 
 size_t workspace(const df_context *context, const df_job *job) {
     const df_gpu gpu = gpu_of(context);
-    return df_gpu_workspace(&gpu, job);
+    return std::max(df_gpu_workspace(&gpu, job), chunked::workspace_bytes(context, *job));
 }
 
 df_status run(const df_context *context, df_job *job) {
     const df_gpu gpu = gpu_of(context);
     job->fault = fault_word(context);
     DF_TRY(df_gpu_run_windows(&gpu, job));
+    if (chunked::covers(context, *job)) {
+        DF_TRY(chunked::run(context, *job));
+        return job->has_pre ? df_gpu_store_histories(&gpu, job, DF_WINDOW_TOKENS + 1, DF_MAX_TOKENS)
+                            : DF_OK;
+    }
     return df_gpu_may_have_prompts(&gpu, job) ? df_gpu_run_prompts(&gpu, job) : DF_OK;
 }
 

@@ -65,16 +65,43 @@ DF_KERNEL_FN void fence_async_units() { DF_SM90_PTX("fence.proxy.async;" ::: "me
 // Orders this thread's accesses to global memory for the whole device.
 DF_KERNEL_FN void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// A word in global memory by which one block tells others that its writes are done.
+// A flag in global memory, by which one block tells others that its writes are done. Setting it
+// takes a block barrier and fence_device first.
 
-DF_KERNEL_FN void publish(uint32_t *word, uint32_t value) {
-    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+DF_KERNEL_FN void set_flag(uint32_t *flag, uint32_t value) {
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
-DF_KERNEL_FN uint32_t read_published(const uint32_t *word) {
+DF_KERNEL_FN uint32_t read_flag(const uint32_t *flag) {
     uint32_t value;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
     return value;
+}
+
+// Adds one to a counter in shared memory and returns what it was. The thread that counts last has
+// the others' earlier writes before its own later ones.
+DF_KERNEL_FN int count_in_block(int *counter) {
+    int before;
+    asm volatile("atom.acq_rel.cta.shared.add.s32 %0, [%1], 1;"
+                 : "=r"(before)
+                 : "r"(shared_offset(counter))
+                 : "memory");
+    return before;
+}
+
+// Closes a group of this thread's start_copy_16 calls, which may be empty.
+DF_KERNEL_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending> DF_KERNEL_FN void wait_for_all_copies_but() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// True in one lane of the warp. From sm_90 on.
+DF_KERNEL_FN bool elect_one() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected != 0;
 }
 
 } // namespace df::tile

@@ -152,4 +152,36 @@ DF_KERNEL_FN void multiply_add(Sums &sums, const SplitFragment &a, const SplitFr
     multiply_add<Bf16>(sums, a.high, b.high);
 }
 
+// An f32 matrix as tf32 operands: 11 bits of precision, for a third of the work of a split.
+struct alignas(16) Tf32Fragment {
+    uint2 pair[4];
+};
+
+DF_KERNEL_FN Tf32Fragment to_tf32(const Sums &sums) {
+    constexpr uint32_t kHalfOfLastBit = 1U << 12; // the unit drops the low 13 bits
+    Tf32Fragment f;
+    DF_UNROLL
+    for (int i = 0; i < 4; i++) {
+        f.pair[i] = {f32_bits(sums.pair[i].x) + kHalfOfLastBit,
+                     f32_bits(sums.pair[i].y) + kHalfOfLastBit};
+    }
+    return f;
+}
+
+// The instruction takes a pair for columns c and c + 4, which is harmless as both operands agree.
+DF_KERNEL_FN void multiply_add(Sums &sums, const Tf32Fragment &a, const Tf32Fragment &b) {
+    DF_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const int half = i % 2;
+        const uint2 *left = a.pair + i / 2 * 2;
+        float2 &upper = sums.pair[2 * half];
+        float2 &lower = sums.pair[2 * half + 1];
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(upper.x), "+f"(upper.y), "+f"(lower.x), "+f"(lower.y)
+            : "r"(left[0].x), "r"(left[1].x), "r"(left[0].y), "r"(left[1].y), "r"(b.pair[i].x),
+              "r"(b.pair[i].y));
+    }
+}
+
 } // namespace df::tile

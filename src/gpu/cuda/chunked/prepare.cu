@@ -1,0 +1,211 @@
+// The part of chunked prefill that needs no state: q, k, the gates, T and P.
+//
+// A block takes one item at a time, earliest chunks first. The work is cut into tasks for single
+// warps, in two phases. The long solves of one item run beside the convolutions of the next.
+#include "gpu/cuda/chunked/kernels.cuh"
+
+#include "gpu/cuda/chunked/plan.cuh"
+#include "gpu/cuda/chunked/solve.cuh"
+#include "gpu/cuda/tile/barriers.cuh"
+
+namespace df::chunked {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kRowTasks = kKeyRows / kWarpTokens;
+constexpr int kDotTasks = kTriangleBlocks / 2;
+constexpr int kStrips = 2; // K, then Q
+
+template <class Element> struct Shared {
+    KeyRecord keys;
+    Dots<Element> dots;
+    Inverses inverses[kTeamHeads];
+    ChunkGates gates[2][kTeamHeads]; // of this item and the next
+    PerLane<Convolution> convolutions[kStrips];
+    Plan plan;
+    int next_task, solved;
+};
+
+template <class Element> struct Block {
+    const df_job &job;
+    const Segment &segment;
+    Shared<Element> &shared;
+    int warp;
+
+    DF_KERNEL_FN void run() const {
+        prefetch_first_item();
+        shared.plan.clear();
+        DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
+        shared.plan.make(job, segment);
+
+        const Item *item = shared.plan.no_item();
+        for (int round = 0;; round++) {
+            const Item *next = shared.plan.item_after(item);
+            if (round == 0 && warp < kWarps / 2) {
+                shared.plan.hand_over(job, segment, warp, kWarps / 2);
+                fence_device();
+            }
+            multiply_and_look_ahead(*item, *next, round % 2);
+            block_barrier();
+            // The scan starts once every block has come here. It finds its pieces and no stale
+            // flag.
+            DF_SM90_PTX("griddepcontrol.launch_dependents;" ::: "memory");
+            solve_and_convolve(*item, *next, round % 2);
+            if (next->heads == 0) {
+                return;
+            }
+            block_barrier();
+            item = next;
+        }
+    }
+
+  private:
+    DF_KERNEL_FN int value_head(const Item &item, int member) const {
+        return item.first_head + member * (job.tiled_heads ? job.key_heads : 1);
+    }
+    DF_KERNEL_FN HeadRecord &record(const Item &item, int member) const {
+        return segment.heads[item.chunk * job.value_heads + value_head(item, member)];
+    }
+    DF_KERNEL_FN df_strip strip_of(int key_head, int strip) const {
+        return df_strip_of(&job, strip == 0 ? DF_K : DF_Q, key_head);
+    }
+
+    // Asks the L2 cache for a strip of a chunk that starts at `row`.
+    DF_KERNEL_FN void prefetch_strip(df_strip strip, int row, int end) const {
+        prefetch_rows(df_tensor_at(job.inputs[strip.input], 0, strip.column), strip.size, row,
+                      df_min(row + kChunk, end));
+    }
+
+    // A guess that holds for one long prompt, made while the kernel before is still running.
+    DF_KERNEL_FN void prefetch_first_item() const {
+        if (warp >= kStrips) {
+            return;
+        }
+        const int chunk = segment.first_chunk + static_cast<int>(blockIdx.x / segment.teams);
+        const int key_head = static_cast<int>(blockIdx.x % job.key_heads);
+        const df_strip strip = strip_of(key_head, warp);
+        const int row = df_min(chunk, job.batch.tokens / kChunk) * kChunk;
+        prefetch_strip(strip, row, job.batch.tokens);
+        if (job.has_pre && lane_channel() < strip.size) {
+            prefetch(df_tensor_at(job.weights.conv, strip.channel + lane_channel(), 0).data);
+        }
+    }
+
+    // The first phase: all that reads this item's key record, and what the next one needs early.
+    DF_KERNEL_FN void multiply_and_look_ahead(const Item &item, const Item &next, int side) const {
+        const int inverts = 2 * item.heads;
+        const int products = item.heads > 0 ? inverts + kDotTasks : 0;
+        const int look_aheads = next.heads > 0 ? kStrips + next.heads : 0;
+        if (threadIdx.x == 0) {
+            shared.next_task = kWarps;
+            shared.solved = 0;
+        }
+        DF_NO_UNROLL
+        for (int task = warp; task < products; task += kWarps) {
+            if (task < inverts) {
+                invert_two<Element>(shared.inverses[task / 2], shared.keys,
+                                    shared.gates[side][task / 2], task % 2 * 2);
+            } else {
+                take_two_dots(shared.dots, shared.keys, 2 * (task - inverts), job.q_scale);
+            }
+        }
+        if (const int task = kWarps - 1 - warp; task < look_aheads) {
+            look_ahead(next, task, next.key_head != item.key_head, 1 - side);
+        }
+    }
+
+    DF_KERNEL_FN void look_ahead(const Item &item, int task, bool changes_weights, int side) const {
+        const df_sequence &sequence = shared.plan.piece(item).sequence;
+        const int row = sequence.begin + item.token;
+        if (const int member = task - kStrips; member >= 0) {
+            write_gates(job, value_head(item, member), row,
+                        df_min(sequence.length - item.token, kChunk), shared.gates[side][member],
+                        record(item, member));
+            return;
+        }
+        const df_strip strip = strip_of(item.key_head, task);
+        prefetch_strip(strip, row, sequence.begin + sequence.length);
+        if (changes_weights) {
+            shared.convolutions[task].set(Convolution::of(job, strip));
+        }
+    }
+
+    // The second phase. Free warps take the next task, and the longest solves come first.
+    DF_KERNEL_FN void solve_and_convolve(const Item &item, const Item &next, int side) const {
+        const int heads = item.heads;
+        const int solves = kChunkBlocks * heads;
+        if (warp < solves) {
+            const int from_last = (warp >= heads) + (warp >= 2 * heads) + (warp >= 3 * heads);
+            const int member = warp - from_last * heads;
+            solve_row(record(item, member), shared.inverses[member], shared.gates[side][member],
+                      shared.dots, kChunkBlocks - 1 - from_last);
+            report_solved(item, solves);
+        }
+        if (next.heads > 0) {
+            DF_NO_UNROLL
+            for (int task = warp < solves ? take_task() : warp; task < solves + kRowTasks;
+                 task = take_task()) {
+                write_key_rows(next, task - solves);
+            }
+        }
+    }
+
+    DF_KERNEL_FN int take_task() const {
+        return warp_uniform(lane_index() == 0 ? atomicAdd(&shared.next_task, 1) : 0);
+    }
+
+    // The last warp to finish tells the scan.
+    DF_KERNEL_FN void report_solved(const Item &item, int solves) const {
+        warp_barrier();
+        if (lane_index() == 0 && count_in_block(&shared.solved) == solves - 1) {
+            fence_device();
+            set_flag(segment.ready + item.index, 1);
+        }
+        warp_barrier();
+    }
+
+    // Eight rows of the key record. q_scale comes later, in f32.
+    DF_KERNEL_FN void write_key_rows(const Item &item, uint32_t task) const {
+        const uint32_t key_row = kWarpTokens * task;
+        const Piece &piece = shared.plan.piece(item);
+        const RawRows raw = load_raw<Element>(
+            job, piece.sequence, piece.oldest, strip_of(item.key_head, key_row / kChunk),
+            item.token + key_row % kChunk, segment.keys_are_aligned);
+        Channels x[kWarpTokens];
+        convolve<Element>(job, shared.convolutions[key_row / kChunk], raw, lane_index(),
+                          [&](int t, const Channels &values) { x[t] = values; });
+        const float scales = job.normalize_qk ? rsqrtf(sums_of_squares(x) + 1e-6F) : 1.0F;
+        const uint32_t first = panel_offset<kKeyRows>(key_row, lane_channel());
+        char *record = kept(segment.keys[item.index].panels);
+        DF_UNROLL
+        for (int t = 0; t < kWarpTokens; t++) {
+            const Packed packed = pack<Element>(x[t] * of_token(scales, t));
+            const uint32_t offset = first ^ panel_offset<kKeyRows>(t, 0);
+            *reinterpret_cast<Packed *>(shared.keys.panels + offset) = packed;
+            *reinterpret_cast<Packed *>(record + offset) = packed;
+        }
+    }
+};
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads, 1)
+    prepare(const __grid_constant__ df_job job, const __grid_constant__ Segment segment) {
+    const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32)) & (kWarps - 1);
+    Block<Element>{job, segment, shared_memory<Shared<Element>>(), warp}.run();
+}
+
+constexpr int kSharedBytes = sizeof(Shared<F16>);
+static_assert(kSharedBytes == sizeof(Shared<Bf16>) && kSharedBytes <= kLeastSharedBytes);
+Kernel bf16_kernel("chunked_prepare_bf16", prepare<Bf16>, kSharedBytes);
+Kernel f16_kernel("chunked_prepare_f16", prepare<F16>, kSharedBytes);
+
+} // namespace
+
+df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment,
+                         int blocks) {
+    Kernel &kernel = job.inputs[DF_Q].type == DF_TYPE_BF16 ? bf16_kernel : f16_kernel;
+    return kernel.launch(context, {dim3(blocks), kThreads, kSharedBytes}, job, segment);
+}
+
+} // namespace df::chunked

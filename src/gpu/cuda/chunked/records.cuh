@@ -1,0 +1,159 @@
+// What the prepare kernel hands to the scan kernel, through the workspace.
+//
+// For a chunk of 64 tokens and one value head, let G[t] be the decay from the chunk's start through
+// token t, D[t][s] = G[t] / G[s] for s <= t, L the part of K K^T below the diagonal, and B =
+// diag(beta).
+//     T = D . (I + L B)^-1          P = D . (lower(Q K^T) B (I + L B)^-1)       (. is element-wise)
+// With S the state before the chunk and a column for each token, the scan computes
+//     R = V^T - S K^T diag(G)
+//     O^T = S Q^T diag(G) + R P^T
+//     S = G[last] S + R T^T diag(beta[t] D[last][t]) K
+#pragma once
+
+#include "gpu/cuda/tile/operands.cuh"
+
+#include "gpu/gdn_geometry.h"
+#include "sequence.h"
+
+namespace df::chunked {
+
+using namespace tile;
+
+constexpr int kChunk = 64;
+constexpr int kSize = 128; // smaller heads are padded with zeros
+constexpr int kChunkBlocks = kChunk / kBlock;
+constexpr int kSizeBlocks = kSize / kBlock;
+constexpr int kTriangleBlocks = kChunkBlocks * (kChunkBlocks + 1) / 2;
+constexpr int kStateFloats = kSize * kSize;
+constexpr int kLongestWindow = DF_WINDOW_TOKENS;
+constexpr int kMaxSegmentChunks = 160;
+constexpr int kMaxBlockItems = 126; // of prepare, in one segment
+// Value heads that share the work on q and k. A larger group is cut into several teams.
+constexpr int kTeamHeads = 4;
+
+DF_KERNEL_FN constexpr int triangle_index(int row, int column) {
+    return row * (row + 1) / 2 + column;
+}
+
+// A prompt with a tail takes at least two chunk numbers.
+DF_INLINE int tail_capacity(const df_job_batch &batch, int chunks) {
+    return df_min(batch.sequences, chunks / 2 + 1);
+}
+
+DF_INLINE int team_count(const df_job &job) {
+    return job.key_heads * df_ceil_div(job.group, kTeamHeads);
+}
+
+DF_KERNEL_FN int team_of(const df_job &job, int value_head) {
+    const int member = job.tiled_heads ? value_head / job.key_heads : value_head % job.group;
+    return member / kTeamHeads * job.key_heads + df_key_head(&job, value_head);
+}
+
+// A team's chunk: K above Q, in panels.
+constexpr int kKeyRows = 2 * kChunk;
+struct alignas(kPanelAlignment) KeyRecord {
+    char panels[kKeyRows * kSize * 2];
+};
+
+// A value head's chunk.
+struct HeadRecord {
+    StoredBlock t[kTriangleBlocks];
+    // What rounding took from T's diagonal blocks. When keys repeat, those errors would add up.
+    StoredBlock t_remainder[kChunkBlocks];
+    StoredBlock p[kTriangleBlocks];
+    float decay[kChunk];       // G
+    float query_decay[kChunk]; // G q_scale
+    float log2_decay[kChunk];
+    float beta[kChunk];
+    float to_end[kChunk]; // update_weight, up to the chunk's last token
+};
+
+// The part of one prompt that lies in a segment.
+struct Piece {
+    df_sequence sequence;
+    int oldest; // df_oldest_row
+    int first_token;
+    int first_record;
+    int chunks;
+    bool has_tail;      // an exact one follows it
+    float *state_after; // for that tail or the next segment; NULL if the prompt ends here
+};
+
+// One round of the two kernels: chunks first_chunk on, as numbered by first_chunk_of.
+struct Segment {
+    int first_chunk, chunks, teams;
+    KeyRecord *keys;   // [chunk][team]
+    HeadRecord *heads; // [chunk][value head]
+    uint32_t *ready;   // [chunk][team]: not 0 once its records are written
+    int *piece_count;
+    Piece *pieces;
+    // [value head][kSize][kSize]: the states of the prompts that cross the segment's two ends
+    float *carry_in;
+    float *carry_out;
+    float *tail_states; // tail_capacity more of those
+    // Whether rows are packed and aligned to 16 bytes. All but the keys need heads of kSize too.
+    bool keys_are_aligned, values_are_aligned, gates_are_aligned, output_is_aligned;
+};
+
+// Numbers the chunks of a batch without a prefix sum. With cu_seqlens some numbers stay unused.
+DF_INLINE int first_chunk_of(const df_job_batch &batch, int index, int begin) {
+    return batch.cu_seqlens ? begin / kChunk + index
+                            : index * df_ceil_div(batch.max_length, kChunk);
+}
+
+// How many of a sequence's tokens go in chunks. A last piece as short as a window takes the exact
+// path, as it would if the caller split it off.
+DF_INLINE int chunked_length(int length) {
+    return length % kChunk <= kLongestWindow ? length - length % kChunk : length;
+}
+
+// A value for each lane of a warp in shared memory, cut up so that no bank is hit twice.
+template <class Value> class PerLane {
+  public:
+    DF_KERNEL_FN void set(const Value &value) {
+        uint4 parts[kParts];
+        memcpy(parts, &value, sizeof(parts));
+        DF_UNROLL
+        for (int i = 0; i < kParts; i++) {
+            parts_[i][lane_index()] = parts[i];
+        }
+    }
+
+    DF_KERNEL_FN Value get(int lane = lane_index()) const {
+        uint4 parts[kParts];
+        DF_UNROLL
+        for (int i = 0; i < kParts; i++) {
+            parts[i] = parts_[i][lane];
+        }
+        Value value;
+        memcpy(&value, parts, sizeof(parts));
+        return value;
+    }
+
+  private:
+    static_assert(sizeof(Value) % sizeof(uint4) == 0);
+    static constexpr int kParts = sizeof(Value) / sizeof(uint4);
+    uint4 parts_[kParts][32];
+};
+
+// The same value, which the assembler will keep in a register. What comes from the thread index it
+// would otherwise derive again at every use, starting with a slow read of that index.
+DF_KERNEL_FN uint32_t held(uint32_t x) { return __shfl_sync(~0U, x, lane_index()); }
+
+// The entries of `by_token` for this lane's columns in a quarter of a block.
+DF_KERNEL_FN float2 column_factors(const float *by_token, int block, int quarter) {
+    return *reinterpret_cast<const float2 *>(by_token + kBlock * block +
+                                             column_of_quarter(quarter));
+}
+
+DF_KERNEL_FN float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// What scales a token's update by the time that the log decay has reached `log2_decay_at_end`.
+DF_KERNEL_FN float update_weight(float beta, float log2_decay, float log2_decay_at_end) {
+    return beta * fast_exp2(log2_decay_at_end - log2_decay);
+}
+
+} // namespace df::chunked

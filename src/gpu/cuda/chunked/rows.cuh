@@ -1,0 +1,239 @@
+// The element-wise stages. A warp takes 8 tokens of one head, and a lane 4 adjacent channels.
+#pragma once
+
+#include "gpu/cuda/chunked/records.cuh"
+#include "gpu/elements.h"
+
+namespace df::chunked {
+
+constexpr int kWarpTokens = 8;
+constexpr int kLaneChannels = 4;
+constexpr float kLog2E = 1.44269504F;
+
+using Packed = uint2; // a lane's channels in 16 bits each
+
+struct Channels {
+    float value[kLaneChannels];
+
+    DF_KERNEL_FN Channels operator*(float factor) const {
+        return {{value[0] * factor, value[1] * factor, value[2] * factor, value[3] * factor}};
+    }
+};
+
+DF_KERNEL_FN int lane_channel() { return kLaneChannels * lane_index(); }
+
+template <class Element> DF_KERNEL_FN Channels unpack(Packed packed) {
+    const float2 low = Element::unpack(packed.x);
+    const float2 high = Element::unpack(packed.y);
+    return {{low.x, low.y, high.x, high.y}};
+}
+
+template <class Element> DF_KERNEL_FN Packed pack(const Channels &x) {
+    return {Element::pack({x.value[0], x.value[1]}), Element::pack({x.value[2], x.value[3]})};
+}
+
+// Elements `first` on of a packed array of any type. Zeros unless `present`.
+template <int kCount>
+DF_KERNEL_FN void load_floats(float (&values)[kCount], df_tensor array, int first, bool present) {
+    DF_UNROLL
+    for (float &value : values) {
+        value = 0.0F;
+    }
+    if (present && array.type == DF_TYPE_F32) {
+        DF_UNROLL
+        for (int i = 0; i < kCount; i++) {
+            values[i] = (reinterpret_cast<const float *>(array.data) + first)[i];
+        }
+    } else if (present) {
+        DF_UNROLL
+        for (int i = 0; i < kCount; i++) {
+            values[i] =
+                widen((reinterpret_cast<const uint16_t *>(array.data) + first)[i], array.type);
+        }
+    }
+}
+
+// A lane's channels from any address, one at a time.
+template <class Element> DF_KERNEL_FN Packed gather(df_tensor row) {
+    uint32_t bits[kLaneChannels];
+    DF_UNROLL
+    for (uint32_t &element : bits) {
+        element = fetch_bits(row.data, row.type);
+        row.data += row.column_bytes;
+    }
+    if (row.type == DF_TYPE_F32) {
+        return pack<Element>({{f32_from_bits(bits[0]), f32_from_bits(bits[1]),
+                               f32_from_bits(bits[2]), f32_from_bits(bits[3])}});
+    }
+    return {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
+}
+
+// Lets a loop that is not unrolled walk an array of registers.
+template <int kRows> DF_KERNEL_FN void shift_in(Packed (&rows)[kRows], Packed last) {
+    DF_UNROLL
+    for (int i = 0; i + 1 < kRows; i++) {
+        rows[i] = rows[i + 1];
+    }
+    rows[kRows - 1] = last;
+}
+
+// Rows `first` to `end` - 1 of a 16-bit tensor that starts at this lane's channels. Others are
+// zero.
+template <class Element, int kRows>
+DF_KERNEL_FN void load_rows(Packed (&rows)[kRows], df_tensor tensor, int first, int end,
+                            bool aligned) {
+    const auto stride = static_cast<uint32_t>(tensor.row_bytes);
+    const auto load = [&](int i) {
+        return __ldcs(reinterpret_cast<const Packed *>(tensor.data + uint64_t{stride} * i));
+    };
+    if (aligned && first <= 0 && end >= kRows) {
+        DF_UNROLL
+        for (int i = 0; i < kRows; i++) {
+            rows[i] = load(i);
+        }
+    } else if (aligned) {
+        DF_UNROLL
+        for (int i = 0; i < kRows; i++) {
+            rows[i] = i >= first && i < end ? load(i) : Packed{};
+        }
+    } else {
+        tensor.type = Element::kType;
+        DF_NO_UNROLL
+        for (int i = 0; i < kRows; i++, tensor.data += tensor.row_bytes) {
+            shift_in(rows, i >= first && i < end ? gather<Element>(tensor) : Packed{});
+        }
+    }
+}
+
+// A warp brings rows `first` to `end` - 1 of a head into the L2 cache.
+DF_KERNEL_FN void prefetch_rows(df_tensor head, int size, int first, int end) {
+    constexpr int kRowsAtOnce = 8;
+    const int channel = lane_index() % 4 * (kSize / 4);
+    const char *at = df_tensor_at(head, first + lane_index() / 4, channel).data;
+    DF_NO_UNROLL
+    for (int row = first + lane_index() / 4; row < end && channel < size; row += kRowsAtOnce) {
+        prefetch(at);
+        at += kRowsAtOnce * head.row_bytes;
+    }
+}
+
+// A warp's tokens after the three before them.
+struct RawRows {
+    Packed row[DF_HISTORY_ROWS + kWarpTokens];
+};
+
+// Starts loading a strip's tokens from `token` on. Those past the sequence's end are zero.
+template <class Element>
+DF_KERNEL_FN RawRows load_raw(const df_job &job, const df_sequence &sequence, const int &oldest,
+                              df_strip strip, int token, bool aligned) {
+    const bool has_channels = lane_channel() < strip.size;
+    const int first = token - DF_HISTORY_ROWS;
+    RawRows raw;
+    load_rows<Element>(raw.row,
+                       df_tensor_at(job.inputs[strip.input], sequence.begin + first,
+                                    strip.column + lane_channel()),
+                       -first, has_channels ? sequence.length - first : 0, aligned);
+    if (token == 0 && job.has_pre && !sequence.fresh && has_channels) {
+        const int channel = kept(strip.channel + lane_channel());
+        DF_UNROLL
+        for (int i = 0; i < DF_HISTORY_ROWS; i++) {
+            raw.row[i] = gather<Element>(df_history_row(&job, sequence.slot, oldest, i, channel));
+        }
+    }
+    return raw;
+}
+
+DF_KERNEL_FN float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Within 1e-5. As a sigmoid it keeps 13 bits down to -8, where that is 3e-4.
+DF_KERNEL_FN float fast_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DF_KERNEL_FN float fast_sigmoid(float x) { return fast_reciprocal(1.0F + fast_exp2(-kLog2E * x)); }
+
+// The convolution and its SiLU for a lane's channels.
+class Convolution {
+  public:
+    static DF_KERNEL_FN Convolution of(const df_job &job, df_strip strip) {
+        Convolution convolution;
+        load_floats(convolution.taps_, job.weights.conv, DF_TAPS * (strip.channel + lane_channel()),
+                    job.has_pre && lane_channel() < strip.size);
+        DF_UNROLL
+        for (float &tap : convolution.taps_) {
+            tap *= 0.5F;
+        }
+        return convolution;
+    }
+
+    template <class Element> DF_KERNEL_FN Channels apply(const RawRows &raw, int token) const {
+        Channels x;
+        DF_UNROLL
+        for (int c = 0; c < kLaneChannels; c++) {
+            float sum = taps_[DF_TAPS * c] * unpack<Element>(raw.row[token]).value[c];
+            DF_UNROLL
+            for (int tap = 1; tap < DF_TAPS; tap++) {
+                sum = fmaf(taps_[DF_TAPS * c + tap], unpack<Element>(raw.row[token + tap]).value[c],
+                           sum);
+            }
+            x.value[c] = fmaf(sum, fast_tanh(sum), sum);
+        }
+        return x;
+    }
+
+  private:
+    // Halved, because silu(2 h) = h + h tanh(h).
+    float taps_[kLaneChannels * DF_TAPS];
+};
+
+// Calls sink(t, channels) for each of the warp's tokens, after the convolution if the job has one.
+template <class Element, class Sink>
+DF_KERNEL_FN void convolve(const df_job &job, const PerLane<Convolution> &weights,
+                           const RawRows &raw, int lane, Sink sink) {
+    if (job.has_pre) {
+        const Convolution convolution = weights.get(lane);
+        DF_UNROLL
+        for (int t = 0; t < kWarpTokens; t++) {
+            sink(t, convolution.apply<Element>(raw, t));
+        }
+    } else {
+        DF_UNROLL
+        for (int t = 0; t < kWarpTokens; t++) {
+            sink(t, unpack<Element>(raw.row[DF_HISTORY_ROWS + t]));
+        }
+    }
+}
+
+// Lane l gets the sum over the whole warp for token l / 4.
+DF_KERNEL_FN float sums_of_squares(const Channels (&x)[kWarpTokens]) {
+    float parts[kWarpTokens];
+    DF_UNROLL
+    for (int t = 0; t < kWarpTokens; t++) {
+        parts[t] = x[t].value[0] * x[t].value[0];
+        DF_UNROLL
+        for (int c = 1; c < kLaneChannels; c++) {
+            parts[t] = fmaf(x[t].value[c], x[t].value[c], parts[t]);
+        }
+    }
+    DF_UNROLL
+    for (int step = 0; step < 3; step++) {
+        const int kept = kWarpTokens / 2 >> step;
+        const bool keeps_upper = lane_index() & 4 * kept;
+        DF_UNROLL
+        for (int i = 0; i < kept; i++) {
+            const float given = keeps_upper ? parts[i] : parts[i + kept];
+            parts[i] = (keeps_upper ? parts[i + kept] : parts[i]) + shuffle_xor(given, 4 * kept);
+        }
+    }
+    const float half = parts[0] + shuffle_xor(parts[0], 2);
+    return half + shuffle_xor(half, 1);
+}
+
+// Hands every lane a value that the lanes of sums_of_squares hold for `token`.
+DF_KERNEL_FN float of_token(float value, int token) { return shuffle_from(value, 4 * token); }
+
+} // namespace df::chunked

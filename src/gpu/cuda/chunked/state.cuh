@@ -1,0 +1,96 @@
+// A head's state in the registers of eight warps, and its ways to and from memory.
+#pragma once
+
+#include "gpu/cuda/chunked/records.cuh"
+
+namespace df::chunked {
+
+// A state in memory: element (v, k) is at data[v * value_stride + k * key_stride].
+struct StateView {
+    float *data;
+    int64_t value_stride, key_stride;
+};
+
+DF_KERNEL_FN StateView slot_view(const df_job &job, int slot, int head) {
+    return {df_state_of(&job, slot, head), job.states.value_stride, job.states.key_stride};
+}
+
+DF_KERNEL_FN StateView initial_view(const df_job &job, int slot, int head) {
+    return {df_initial_state_of(&job, slot, head), job.states.value_stride, job.states.key_stride};
+}
+
+DF_KERNEL_FN StateView carry_view(float *carry, int head) {
+    return {carry + head * kStateFloats, kSize, 1};
+}
+
+// The rows of S from `first_row` on, 16 of them.
+struct StateRows {
+    Sums block[kSizeBlocks];
+    int first_row;
+
+    DF_KERNEL_FN void clear() {
+        DF_UNROLL
+        for (Sums &sums : block) {
+            sums = {};
+        }
+    }
+
+    DF_KERNEL_FN void load(const df_job &job, StateView view) {
+        visit(job, view, [](auto &own, const auto &stored) { own = __ldcs(&stored); });
+    }
+
+    DF_KERNEL_FN void store(const df_job &job, StateView view) {
+        visit(job, view, [](const auto &own, auto &stored) { stored = own; });
+    }
+
+    DF_KERNEL_FN void exchange(const df_job &job, StateView view) {
+        visit_elements(job, view, [](float &own, float &stored) {
+            const float before = stored;
+            stored = own;
+            own = before;
+        });
+    }
+
+  private:
+    // Calls action(own, stored) on pairs of elements where the layout allows, else on single ones.
+    template <class Action>
+    DF_KERNEL_FN void visit(const df_job &job, StateView view, Action action) {
+        if (view.key_stride != 1 || view.value_stride % 2 != 0 ||
+            reinterpret_cast<uintptr_t>(view.data) % sizeof(float2) != 0) {
+            visit_elements(job, view, action);
+            return;
+        }
+        visit_pairs(job, {view.data, view.value_stride, 1}, [&](float2 &own, float *stored) {
+            action(own, *reinterpret_cast<float2 *>(stored));
+        });
+    }
+
+    template <class Action>
+    DF_KERNEL_FN void visit_elements(const df_job &job, StateView view, Action action) {
+        visit_pairs(job, view, [&](float2 &own, float *stored) {
+            action(own.x, stored[0]);
+            action(own.y, stored[view.key_stride]);
+        });
+    }
+
+    template <class Action>
+    DF_KERNEL_FN void visit_pairs(const df_job &job, StateView view, Action action) {
+        float *upper = view.data + (first_row + row_of_quarter(0)) * view.value_stride +
+                       column_of_quarter(0) * view.key_stride;
+        upper = kept(upper);
+        const int columns = first_row < job.value_size ? job.key_size : 0;
+        DF_UNROLL
+        for (int n = 0; n < kSizeBlocks; n++) {
+            DF_UNROLL
+            for (int half = 0; half < 2; half++) {
+                if (kBlock * n < columns) {
+                    action(block[n].pair[2 * half], upper);
+                    action(block[n].pair[2 * half + 1], upper + 8 * view.value_stride);
+                }
+                upper += 8 * view.key_stride;
+            }
+        }
+    }
+};
+
+} // namespace df::chunked

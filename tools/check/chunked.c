@@ -1,0 +1,330 @@
+/* Chunked prefill: near plain decoding, and with the same bits whatever the run, batch, layout or
+ * split at a multiple of 64 tokens. Windows beside it keep the bits of the exact path. */
+#include "check/problem.h"
+
+#include <math.h>
+
+enum { CHUNK = 64 };
+
+/* Relative L2 error: five times the rounding of one value. FLA's is about that, or more. */
+static double tolerance_of(const Problem *problem) {
+    return problem->inputs.dtype == DF_BF16 ? 8e-3 : 1e-3;
+}
+
+static void expect_close(Check *check, const char *tensor, const float *got, const float *want,
+                         int64_t count, double tolerance) {
+    double *wide = new_zeros(count, sizeof *wide);
+    for (int64_t i = 0; i < count; i++) {
+        wide[i] = want[i];
+    }
+    expect_near(check, tensor, got, wide, count, tolerance);
+}
+
+static Outcome run(Check *check, const Problem *problem, const Layout *layout) {
+    Placed placed = place_problem(check->device, problem, layout);
+    expect_ok(check, &placed.context, df_gdn(&placed.context, &placed.args));
+    return read_outcome(&placed);
+}
+
+/* Marks the slots that a prompt writes. */
+static void mark_written(bool *is_written, const df_batch *batch, Sequence prompt) {
+    is_written[prompt.slot] = prompt.commit > 0;
+    for (int32_t i = 0; i < batch->checkpoints; i++) {
+        int32_t token = batch->checkpoint_rows[i] - prompt.first;
+        is_written[batch->checkpoint_slots[i]] |= token >= 0 && token < prompt.length;
+    }
+}
+
+/* What prompts write is near plain decoding, and all else has its bits. */
+static Outcome expect_near_plain(Check *check, const Problem *problem, double state_factor) {
+    const df_gdn_shape *shape = &problem->layer.shape;
+    const int64_t width = value_width(shape);
+    Outcome want = decode_plainly(problem);
+    Outcome got = run(check, problem, &packed_layout);
+    bool *is_written = new_zeros(problem->pool.slots, sizeof *is_written);
+    for (int32_t i = 0; i < sequence_count(&problem->batch); i++) {
+        Sequence sequence = sequence_at(&problem->batch, i);
+        int64_t first = sequence.first * width;
+        if (sequence.slot >= 0 && sequence.length > DF_MAX_WINDOW) {
+            expect_close(check, "y", got.y + first, want.y + first, sequence.length * width,
+                         tolerance_of(problem));
+            copy_floats(want.y + first, got.y + first, sequence.length * width);
+            mark_written(is_written, &problem->batch, sequence);
+        }
+    }
+    expect_bits(check, "y outside prompts", got.y, want.y, problem->batch.tokens * width, width);
+    for (int32_t slot = 0; slot < problem->pool.slots; slot++) {
+        const float *state = pool_slot(&got.pool, shape, slot).states;
+        const float *plain = pool_slot(&want.pool, shape, slot).states;
+        if (is_written[slot]) {
+            expect_close(check, "a state", state, plain, state_size(shape),
+                         state_factor * tolerance_of(problem));
+        } else {
+            expect_bits(check, "a state", state, plain, state_size(shape), shape->key_size);
+        }
+    }
+    expect_bits(check, "histories", got.pool.histories, want.pool.histories,
+                problem->pool.slots * history_size(shape), channels(shape));
+    return got;
+}
+
+static void expect_same_bits(Check *check, const Problem *problem, const Layout *layout,
+                             const Outcome *want) {
+    Placed placed = place_problem(check->device, problem, layout);
+    expect_run(check, &placed, want);
+}
+
+static void expect_same_when_split(Check *check, const Problem *problem, const Outcome *want) {
+    const df_gdn_shape *shape = &problem->layer.shape;
+    Placed placed = place_problem(check->device, problem, &packed_layout);
+    df_context context = device_context(check->device, shape, NULL);
+    for (int32_t first = 0; first < problem->batch.tokens && !check->failed;) {
+        int32_t rest = problem->batch.tokens - first;
+        df_gdn_args piece = placed.args;
+        piece.io = io_from_row(piece.io, shape, first);
+        piece.batch.tokens =
+            rest <= CHUNK ? rest : CHUNK * random_int(&check->random, 1, (rest - 1) / CHUNK);
+        expect_ok(check, &context, df_gdn(&context, &piece));
+        first += piece.batch.tokens;
+    }
+    expect_outcome(check, &placed, want);
+}
+
+static void check_prompt(Check *check, df_gdn_shape shape, df_dtype dtype, int32_t tokens,
+                         unsigned conventions) {
+    begin_case(check, "%s %s, %d tokens, conventions %#x", shape_text(&shape).text,
+               dtype_name(dtype), tokens, conventions);
+    Problem problem = random_problem(&check->random, shape, dtype, tokens, 1);
+    choose_conventions(&problem.layer, conventions);
+    Outcome got = expect_near_plain(check, &problem, 1);
+    name_step(check, "split");
+    expect_same_when_split(check, &problem, &got);
+    end_case(check);
+}
+
+static void check_path_is_taken(Check *check) {
+    begin_case(check, "a 16-bit prompt leaves the exact path");
+    Problem problem = random_problem(&check->random, small_shape, DF_BF16, CHUNK, 1);
+    size_t bytes = state_size(&small_shape) * sizeof(float);
+    expect(check,
+           memcmp(run(check, &problem, &packed_layout).pool.states,
+                  decode_plainly(&problem).pool.states, bytes) != 0,
+           "the state has the exact bits");
+    end_case(check);
+}
+
+static void check_not_covered(Check *check, df_gdn_shape shape, df_dtype y_dtype, bool prepared) {
+    begin_case(check, "%s, y in %s, prepared %d: exact", shape_text(&shape).text,
+               dtype_name(y_dtype), prepared);
+    Problem problem = random_problem(&check->random, shape, DF_BF16, 100, 1);
+    problem.y_dtype = y_dtype;
+    problem.prepared = prepared;
+    expect_plain_bits(check, &problem, &packed_layout);
+    end_case(check);
+}
+
+static void check_layouts(Check *check, df_gdn_shape shape, df_dtype dtype, int32_t longest) {
+    static const Layout layouts[] = {
+        {.name = "packed again"},
+        {"one projection, misaligned", INPUTS_FUSED, .margin = 1, .row_gap = 3, .state_row_gap = 1},
+        {"one projection, aligned", INPUTS_FUSED, .margin = 8, .row_gap = 8, .slot_gap = 4},
+        {"transposed", INPUTS_TRANSPOSED, .state_layout = DF_STATE_KV, .taps_last = true},
+        {"f32 gates and history", .wide = WIDE_A | WIDE_B | WIDE_HISTORY, .unused_slots = 1},
+    };
+    begin_case(check, "%s %s, a mixed batch of up to %d", shape_text(&shape).text,
+               dtype_name(dtype), longest);
+    Problem problem = mixed_problem(&check->random, shape, dtype, longest);
+    problem.prepared = false;
+    Outcome got = expect_near_plain(check, &problem, 1);
+    for (int32_t i = 0; i < COUNT(layouts); i++) {
+        name_step(check, "%s", layouts[i].name);
+        expect_same_bits(check, &problem, &layouts[i], &got);
+    }
+    end_case(check);
+}
+
+static void expect_same_alone(Check *check, const Problem *problem, const Outcome *together,
+                              int32_t index) {
+    const df_gdn_shape *shape = &problem->layer.shape;
+    Sequence sequence = sequence_at(&problem->batch, index);
+    Problem alone = *problem;
+    alone.inputs = inputs_from_row(&problem->inputs, shape, sequence.first);
+    alone.inputs.tokens = sequence.length;
+    alone.pool = pool_slot(&problem->pool, shape, sequence.slot);
+    alone.batch = (df_batch){.tokens = sequence.length};
+    name_step(check, "sequence %d alone", index);
+    expect_same_bits(check, &alone, &packed_layout,
+                     &(Outcome){.y = together->y + sequence.first * value_width(shape),
+                                .pool = pool_slot(&together->pool, shape, sequence.slot)});
+}
+
+static void check_ragged(Check *check, df_gdn_shape shape, int32_t sequences, int32_t longest) {
+    enum { CHECKPOINTS = 12, MOST_ALONE = 12 };
+    begin_case(check, "%s, %d sequences of up to %d", shape_text(&shape).text, sequences, longest);
+    int32_t *lengths = new_zeros(sequences, sizeof *lengths);
+    for (int32_t i = 0; i < sequences; i++) {
+        lengths[i] = random_int(&check->random, 1, longest);
+    }
+    Problem problem =
+        ragged_problem(&check->random, shape, DF_BF16, lengths, sequences, CHECKPOINTS);
+    draw_checkpoints(&check->random, &problem.batch, problem.batch.slots + sequences, CHECKPOINTS);
+    Outcome got = expect_near_plain(check, &problem, 1);
+    for (int32_t i = 0; i < sequences; i += 1 + sequences / MOST_ALONE) {
+        expect_same_alone(check, &problem, &got, i);
+    }
+    end_case(check);
+}
+
+/* A commit changes no y, and one that ends a chunk or lies past a window's length into one leaves
+ * the state of the shorter prompt. */
+static void check_commit(Check *check, int32_t tokens, int32_t commit) {
+    begin_case(check, "%d tokens, commit %d", tokens, commit);
+    Problem problem = random_problem(&check->random, small_shape, DF_BF16, tokens, 1);
+    Outcome want = run(check, &problem, &packed_layout);
+    commit_first(&problem.batch, commit);
+    want.pool = expect_near_plain(check, &problem, 1).pool;
+    if (commit > 0 && (commit % CHUNK == 0 || commit % CHUNK > DF_MAX_WINDOW)) {
+        Problem shorter = problem;
+        shorter.batch = (df_batch){.tokens = commit};
+        shorter.inputs.tokens = commit;
+        want.pool = run(check, &shorter, &packed_layout).pool;
+    }
+    expect_same_bits(check, &problem, &packed_layout, &want);
+    end_case(check);
+}
+
+static void check_hard_inputs(Check *check, df_dtype dtype) {
+    for (const HardInput *hard = hard_inputs; hard->name; hard++) {
+        begin_case(check, "%s, %s", hard->name, dtype_name(dtype));
+        df_gdn_shape shape = shape_of(1, 4, 128, 128);
+        Problem problem = random_problem(&check->random, shape, dtype, 1024, 1);
+        hard->change(&problem);
+        round_values(problem.layer.decay_weight, shape.value_heads, dtype);
+        round_values(problem.inputs.a, (int64_t)problem.inputs.tokens * shape.value_heads, dtype);
+        round_values(problem.inputs.b, (int64_t)problem.inputs.tokens * shape.value_heads, dtype);
+        /* With one key, a chunk's 64 rounded updates cancel down to the size of one. */
+        expect_near_plain(check, &problem, 4);
+        end_case(check);
+    }
+}
+
+/* Without cu_seqlens, sequences of NaN in padding slots lie between live ones, the second of which
+ * is fresh in a slot of NaN. */
+static void check_nan_and_padding(Check *check, int32_t length) {
+    begin_case(check, "NaN in padding and in a fresh slot, sequences of %d", length);
+    const df_gdn_shape *shape = &small_shape;
+    Problem problem = random_problem(&check->random, *shape, DF_BF16, 5 * length, 4);
+    problem.batch.sequences = 5;
+    problem.batch.slots = (const int32_t[]){-1, 2, -1, 1, -1};
+    problem.batch.fresh = (const uint8_t[]){0, 0, 0, 1, 0};
+    for (int32_t i = 0; i < 5; i += 2) {
+        Inputs rows = inputs_from_row(&problem.inputs, shape, i * length);
+        fill_floats(rows.qkv, length * channels(shape), NAN);
+        fill_floats(rows.z, length * value_width(shape), NAN);
+        fill_floats(rows.a, (int64_t)length * shape->value_heads, NAN);
+    }
+    poison_slot(&problem, 1);
+    expect_near_plain(check, &problem, 1);
+    end_case(check);
+}
+
+/* Sequences 1 and 2 are skipped, and sequence 0 does not notice. */
+static void check_bad_slots(Check *check, const int32_t *slots, bool is_ragged) {
+    enum { LENGTH = 70 };
+    begin_case(check, "slots %d and %d, ragged %d", slots[1], slots[2], is_ragged);
+    Problem problem = random_problem(&check->random, small_shape, DF_BF16, 3 * LENGTH, 3);
+    problem.batch.sequences = 3;
+    problem.batch.cu_seqlens =
+        is_ragged ? cumulative((const int32_t[]){LENGTH, LENGTH, LENGTH}, 3) : NULL;
+    problem.batch.slots = (const int32_t[]){slots[0], -1, -1};
+    Outcome want = run(check, &problem, &packed_layout);
+    problem.batch.slots = slots;
+    Placed placed = place_problem(check->device, &problem, &packed_layout);
+    expect_refusal(check, &placed.context, df_gdn(&placed.context, &placed.args), "slot");
+    expect_outcome(check, &placed, &want);
+    end_case(check);
+}
+
+static void check_large_offsets(Check *check) {
+    enum { LENGTH = 200 };
+    const char *name = "rows and slots past 2^31 elements";
+    if (check->device->driver->room(check->device) < (size_t)32 << 30) {
+        skip_case(check, name, "needs 32 GiB of device memory");
+        return;
+    }
+    begin_case(check, "%s", name);
+    Problem problem = ragged_problem(&check->random, small_shape, DF_BF16,
+                                     (const int32_t[]){LENGTH, 1, LENGTH}, 3, 0);
+    problem.batch.slots = (const int32_t[]){1, 0, 2};
+    Outcome want = run(check, &problem, &packed_layout);
+    expect_same_bits(check, &problem, &(Layout){.row_gap = 6 << 20, .slot_gap = 1 << 30}, &want);
+    end_case(check);
+}
+
+static void check_every_kernel(Check *check) {
+    check_path_is_taken(check);
+    check_prompt(check, small_shape, DF_F16, 330, ALL_CONVENTIONS);
+    check_layouts(check, small_shape, DF_BF16, 300);
+    check_ragged(check, shape_of(1, 5, 64, 96), 14, 200);
+    check_ragged(check, shape_of(1, 1, 16, 16), 130, 100);
+    check_nan_and_padding(check, 83);
+    check_bad_slots(check, (const int32_t[]){0, 1, 1}, false);
+}
+
+static void check_lengths_and_shapes(Check *check) {
+    for (int32_t tokens = 1; tokens <= 130; tokens++) {
+        check_prompt(check, small_shape, tokens % 3 ? DF_BF16 : DF_F16, tokens,
+                     tokens % (ALL_CONVENTIONS + 1));
+    }
+    check_prompt(check, shape_of(16, 32, 128, 128), DF_F16, 200, TILED | SILU);
+    check_prompt(check, shape_of(16, 16, 128, 128), DF_BF16, 200, SILU);
+    check_prompt(check, shape_of(2, 18, 128, 64), DF_BF16, 200, TILED);
+    check_prompt(check, shape_of(2, 16, 48, 128), DF_BF16, 200, 0);
+    check_prompt(check, small_shape, DF_BF16, 1983, 0);
+    check_prompt(check, headline_shape, DF_BF16, 2048, 0);
+    check_prompt(check, shape_of(1, 2, 128, 128), DF_F16, 32768, 0);
+    check_prompt(check, shape_of(1, 1, 32, 32), DF_BF16, 262144, 0);
+    check_not_covered(check, shape_of(1, 2, 96, 192), DF_BF16, false);
+    check_not_covered(check, small_shape, DF_F32, false);
+    check_not_covered(check, small_shape, DF_BF16, true);
+}
+
+static void check_batches_and_faults(Check *check) {
+    static const int32_t commits[] = {0, 1, 17, 63, 64, 65, 100, 128, 192, 193, 199};
+    for (int32_t i = 0; i < COUNT(commits); i++) {
+        check_commit(check, 200, commits[i]);
+        check_commit(check, 230, commits[i]);
+    }
+    check_layouts(check, small_shape, DF_F16, 140);
+    check_layouts(check, shape_of(2, 4, 64, 80), DF_BF16, 129);
+    check_ragged(check, small_shape, 40, 700);
+    check_ragged(check, shape_of(16, 48, 128, 128), 6, 200);
+    check_ragged(check, shape_of(1, 2, 16, 16), 2050, 70);
+    check_hard_inputs(check, DF_BF16);
+    check_hard_inputs(check, DF_F16);
+    check_nan_and_padding(check, 70);
+    check_bad_slots(check, (const int32_t[]){0, 1, 1}, true);
+    check_bad_slots(check, (const int32_t[]){2, 3, -2}, false);
+    check_large_offsets(check);
+
+    begin_case(check, "lengths 64, 0, 64");
+    Problem problem =
+        ragged_problem(&check->random, small_shape, DF_BF16, (const int32_t[]){64, 0, 64}, 3, 0);
+    expect_near_plain(check, &problem, 1);
+    end_case(check);
+}
+
+void check_chunked(Check *check) {
+    df_context *context = &check->device->context;
+    if (context->backend != DF_CUDA) {
+        skip_case(check, "chunked prefill", "only CUDA has it");
+        return;
+    }
+    context->exact = false;
+    check_every_kernel(check);
+    if (!check->quick) {
+        check_lengths_and_shapes(check);
+        check_batches_and_faults(check);
+    }
+    context->exact = true;
+}
