@@ -20,15 +20,7 @@ static const df_residual_backend *backend_of(const df_context *context) {
         return df_cuda_residual();
     }
 #endif
-    (void)context;
-    return df_cpu_residual();
-}
-
-static df_status check_context(const df_context *context) {
-    DF_TRY(df_check_context(context));
-    return context->backend == DF_METAL
-               ? df_fail(DF_UNAVAILABLE, "backend metal does not run the gated residual")
-               : DF_OK;
+    return context->backend == DF_METAL ? df_metal_residual() : df_cpu_residual();
 }
 
 static void add_region(call *c, df_region region, bool written) {
@@ -161,7 +153,8 @@ static df_status add_mix(call *c, const df_residual_args *args) {
 static df_status finish(const df_context *context, const call *c) {
     DF_TRY(df_check_apart(c->regions, c->outputs, c->count));
     const df_residual_job *job = &c->job;
-    const int64_t entries = context->backend == DF_CUDA ? 0 : (int64_t)job->tokens * job->top_k;
+    const bool on_gpu = context->backend == DF_CUDA || context->backend == DF_METAL;
+    const int64_t entries = on_gpu ? 0 : (int64_t)job->tokens * job->top_k;
     for (int64_t i = 0; i < entries; i++) {
         if (!df_is_expert_row(job, job->expert_rows[i])) {
             return df_fault_status(df_fault(DF_FAULT_EXPERT, (int32_t)(i / job->top_k)));
@@ -172,6 +165,11 @@ static df_status finish(const df_context *context, const call *c) {
 
 static df_status begin_mix(call *c, const df_context *context, const df_residual_weights *weights,
                            int32_t tokens, size_t *workspace_bytes) {
+    if (!backend_of(context)->mix) {
+        return df_fail(DF_UNAVAILABLE,
+                       "backend %s has no mix: use df_residual_norm and df_residual_gate",
+                       df_backend_name(context->backend));
+    }
     DF_TRY(begin(c, tokens, weights->streams, weights->width));
     DF_TRY(df_check_range("weights.rank", weights->rank, 1, DF_MAX_RANK));
     c->job.rank = weights->rank;
@@ -182,7 +180,7 @@ static df_status begin_mix(call *c, const df_context *context, const df_residual
 
 df_status df_residual_workspace(const df_context *context, const df_residual_weights *weights,
                                 int32_t tokens, size_t *bytes) {
-    DF_TRY(check_context(context));
+    DF_TRY(df_check_context(context));
     DF_REQUIRE(weights, "weights is NULL");
     DF_REQUIRE(bytes, "bytes is NULL");
     call c;
@@ -190,7 +188,7 @@ df_status df_residual_workspace(const df_context *context, const df_residual_wei
 }
 
 df_status df_residual(const df_context *context, const df_residual_args *args) {
-    DF_TRY(check_context(context));
+    DF_TRY(df_check_context(context));
     DF_REQUIRE(args, "args is NULL");
     call c;
     size_t bytes = 0;
@@ -210,7 +208,7 @@ df_status df_residual(const df_context *context, const df_residual_args *args) {
 }
 
 df_status df_residual_norm(const df_context *context, const df_residual_norm_args *args) {
-    DF_TRY(check_context(context));
+    DF_TRY(df_check_context(context));
     DF_REQUIRE(args, "args is NULL");
     call c;
     DF_TRY(begin(&c, args->tokens, args->weights.streams, args->weights.width));
@@ -224,7 +222,7 @@ df_status df_residual_norm(const df_context *context, const df_residual_norm_arg
 }
 
 df_status df_residual_gate(const df_context *context, const df_residual_gate_args *args) {
-    DF_TRY(check_context(context));
+    DF_TRY(df_check_context(context));
     DF_REQUIRE(args, "args is NULL");
     call c;
     DF_TRY(begin(&c, args->tokens, args->streams, args->width));

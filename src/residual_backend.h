@@ -14,7 +14,7 @@ enum { DF_RESIDUAL_ALIGNMENT = 128 };
 typedef struct df_residual_backend {
     df_status (*norm)(const df_context *context, const df_residual_job *job);
     df_status (*gate)(const df_context *context, const df_residual_job *job);
-    /* `workspace` is aligned to DF_RESIDUAL_ALIGNMENT. */
+    /* NULL, like the next, if there is no mix. `workspace` is aligned to DF_RESIDUAL_ALIGNMENT. */
     df_status (*mix)(const df_context *context, const df_residual_job *job, char *workspace);
     /* Reads only the job's sizes, and never shrinks as its tokens grow. */
     size_t (*mix_workspace)(const df_context *context, const df_residual_job *job);
@@ -22,6 +22,7 @@ typedef struct df_residual_backend {
 
 const df_residual_backend *df_cpu_residual(void);
 const df_residual_backend *df_cuda_residual(void);
+const df_residual_backend *df_metal_residual(void);
 
 #ifdef __cplusplus
 }

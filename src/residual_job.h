@@ -46,7 +46,10 @@ DF_INLINE bool df_is_expert_row(DF_LOCAL const df_residual_job *job, int32_t row
 }
 
 DF_INLINE df_tensor df_rows_from(df_tensor tensor, int32_t first) {
-    return tensor.data ? df_tensor_at(tensor, first, 0) : tensor;
+    if (!tensor.data) {
+        return tensor;
+    }
+    return df_tensor_at(tensor, first, 0);
 }
 
 /* The job for at most `count` tokens from `first` on. */

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from deltafold._cache import StateCache
 from deltafold._gdn import gdn
+from deltafold._residual import Experts, ResidualWeights, residual_gate, residual_norm
 from deltafold._weights import Gate, GdnShape, GdnWeights
 
 
@@ -77,6 +78,26 @@ def _subnormals(draws: Draws) -> list[Tensor]:
     return [state]
 
 
+def _residual(width: int, draws: Draws) -> list[Tensor]:
+    """The combine fold, the norm, and gate-and-mean."""
+    tokens, count, top_k = 48, 4, 3
+    weights = ResidualWeights(draws.uniform("norm", 2, count, width))
+    streams = draws.uniform("streams", 4, tokens, count, width)
+    rows = (torch.arange(tokens * top_k).view(tokens, top_k) % 8 - 1).int().to(draws.device)
+    experts = Experts(
+        draws.uniform("experts", 2, 7, width), rows, draws.uniform("weights", 1, tokens, top_k)
+    )
+    xn = residual_norm(
+        weights,
+        streams,
+        experts,
+        draws.uniform("inject", 4, tokens, count),
+        shared=draws.uniform("shared", 2, tokens, width),
+        shared_gate=draws.uniform("shared_gate", 4, tokens, 1),
+    )
+    return [streams, xn, residual_gate(weights, draws.uniform("gate", 8, *xn.shape), xn)]
+
+
 class Case(NamedTuple):
     run: Callable[[Draws], list[Tensor]]
     dtype: torch.dtype
@@ -88,8 +109,11 @@ FIRST_USE = {
     "window": Case(partial(_layer, _TUNED, 8), torch.bfloat16, "cf06ea32512dbe41"),
     "prompt": Case(partial(_layer, _TUNED, 40), torch.float32, "0dc1dd42dbabf746"),
     "speculation": Case(_speculation, torch.float32, "75ec80ee609f2f3c"),
+    "residual": Case(partial(_residual, 512), torch.bfloat16, "0a538be97a480e56"),
 }
 ALL = FIRST_USE | {
+    "float32 residual": Case(partial(_residual, 512), torch.float32, "8d0b88f2b6bfa607"),
+    "odd residual": Case(partial(_residual, 77), torch.float16, "43ebe1fe4e277f1e"),
     "narrow token": Case(
         partial(_layer, GdnShape(2, 4, 48, 64), 1), torch.float32, "a552553a57398750"
     ),

@@ -46,6 +46,8 @@ class _Addresses:
 
 
 class MpsRuntime(Runtime):
+    has_mix = False
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         source = (resources.files("deltafold") / "deltafold.metal").read_text(encoding="utf-8")

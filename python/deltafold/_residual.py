@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from deltafold import _native
 from deltafold._runtime import Result, runtime_for
@@ -41,7 +42,8 @@ class ResidualWeights:
         _native.check_residual_shape(self.streams, self.width, rank)
 
         self.device = norm_weight.device
-        runtime_for(self.device)  # now, because the first call may be under graph capture
+        # Now, because the first call may be under graph capture.
+        self._has_mix = runtime_for(self.device).has_mix
         channels = self.streams * self.width
         given = (
             ("norm_weight", norm_weight, (self.streams, self.width)),
@@ -49,15 +51,17 @@ class ResidualWeights:
             ("up", up, (channels, rank)),
             ("inject", inject, (self.streams, channels)),
         )
+        norm, *self._matrices = (
+            None if tensor is None else weight_alias(name, tensor, shape, self.device)
+            for name, tensor, shape in given
+        )
         # What `read_residual_weights` in native/residual.c reads.
         self._native = (
             self.streams,
             self.width,
             rank,
-            *(
-                None if tensor is None else weight_alias(name, tensor, shape, self.device)
-                for name, tensor, shape in given
-            ),
+            norm,
+            *self._matrices,
             norm_adds_one,
             norm_eps,
             tuple(tensor for _, tensor, _ in given if tensor is not None),
@@ -70,6 +74,9 @@ class Experts(NamedTuple):
     outputs: Tensor  # [rows, d]
     expert_rows: Tensor  # [T, k] integers: a row of `outputs`, or -1 for a dropped expert
     weights: Tensor  # [T, k]
+
+
+_Write = tuple[Tensor | Experts | None, Tensor | None, Tensor | None, Tensor | None]
 
 
 def _flatten_experts(experts: Experts) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,7 +93,7 @@ def _run(
     function: Callable[..., Result],
     weights: ResidualWeights,
     streams: Tensor,
-    write: tuple[Tensor | Experts | None, Tensor | None, Tensor | None, Tensor | None],
+    write: _Write,
     *arguments: object,
 ) -> Result:
     block, inject = write[:2]
@@ -104,6 +111,32 @@ def _run(
     if packed is not streams and block is not None:
         streams.copy_(packed)
     return result
+
+
+def _mix_in_pytorch(
+    weights: ResidualWeights, streams: Tensor, write: _Write, out: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """For a device with no mix kernel. What can be refused is refused before the write."""
+    down, up, inject_weight = weights._matrices
+    if down is None or up is None:
+        raise ValueError("residual needs weights with down and up")
+    tokens = len(require_tensor("streams", streams, 3))
+    if out is None:
+        out = streams.new_empty(tokens, weights.width)
+    elif require_tensor("out", out, 2).shape != (tokens, weights.width):
+        raise ValueError(f"out must have shape {[tokens, weights.width]}, not {list(out.shape)}")
+    elif tokens and out.untyped_storage().data_ptr() == streams.untyped_storage().data_ptr():
+        raise ValueError(f"on {weights.device}, out may not share the storage of streams")
+    else:
+        nothing = down[:0]
+        residual_gate(weights, nothing, nothing, out=out[:0])  # checks its type and device
+    xn = down.new_empty(tokens, down.shape[1])
+    _run(_native.residual_norm, weights, streams, write, xn, True)
+    hidden = functional.silu(functional.linear(xn, down) / weights.streams)
+    mixed = residual_gate(weights, functional.linear(hidden.to(up.dtype), up), xn, out=out)
+    if inject_weight is None:
+        return mixed, None
+    return mixed, functional.linear(xn.to(inject_weight.dtype), inject_weight).to(mixed.dtype)
 
 
 def residual(
@@ -126,6 +159,8 @@ def residual(
         out: receives `mixed`. Without it the results have the type of the streams.
     """
     write = (block, inject, shared, shared_gate)
+    if not weights._has_mix:
+        return _mix_in_pytorch(weights, streams, write, out)
     return _run(_native.residual, weights, streams, write, out, None)
 
 

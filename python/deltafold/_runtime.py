@@ -20,6 +20,8 @@ _INT32 = torch.iinfo(torch.int32)
 class Runtime(ABC):
     """Runs the extension's functions on one device. They call back into the other methods."""
 
+    has_mix = True  # a kernel for the gated residual's matrix products
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.switches = 0

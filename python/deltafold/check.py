@@ -51,9 +51,15 @@ def _timed_cases(
         used = pools if tokens <= 8 else pools[:2]
         yield name, [partial(layer, state, history) for state, history in used]
 
+    count, width = 4, 2560
+    norm = df.ResidualWeights(draws.uniform("norm", 2, count, width))
+    streams = draws.uniform("streams", 2, prompt, count, width)
+    write = draws.uniform("block", 2, prompt, width), draws.uniform("inject", 2, prompt, count)
+    yield f"write + norm {prompt}", [partial(df.residual_norm, norm, streams, *write)] * 2
+
 
 def print_times(device: torch.device, layers: int, prompt: int) -> None:
-    print("\nMicroseconds a layer, 16/48 heads of 128, with Python's own time:")
+    print("\nMicroseconds a call in the shapes of Qwen3.8-Flash-Next, with Python's own time:")
     for name, calls in _timed_cases(device, layers, prompt):
         seconds = []
         for _ in range(1 + _TRIALS):

@@ -23,7 +23,7 @@ typedef struct df_norm_geometry {
 /* Whether every row can be read in aligned pieces of 16 bytes. An absent tensor can. */
 DF_INLINE bool df_has_aligned_rows(df_tensor tensor) {
     return !tensor.data || (tensor.column_bytes == df_type_bytes(tensor.type) &&
-                            ((uintptr_t)tensor.data | (uintptr_t)tensor.row_bytes) % 16 == 0);
+                            ((uint64_t)tensor.data | (uint64_t)tensor.row_bytes) % 16 == 0);
 }
 
 DF_INLINE bool df_has_aligned_streams(DF_LOCAL const df_residual_job *job) {

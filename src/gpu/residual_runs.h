@@ -25,7 +25,7 @@ struct Run {
 
 DF_KERNEL_FN bool is_aligned_run(df_tensor at, int count) {
     return count >= DF_RUN && at.column_bytes == df_type_bytes(at.type) &&
-           reinterpret_cast<uintptr_t>(at.data) % sizeof(Words) == 0;
+           reinterpret_cast<uint64_t>(at.data) % sizeof(Words) == 0;
 }
 
 // Of the run at `at`, `count` columns exist; the others read as zero. With kAligned the run is

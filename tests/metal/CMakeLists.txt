@@ -42,7 +42,7 @@ add_test(NAME metal.golden COMMAND metal_parity --threads 10 --only golden,error
 add_test(NAME metal.windows COMMAND metal_parity --threads 40 --only windows)
 add_test(NAME metal.prompts COMMAND metal_prompts)
 add_test(NAME metal.quick COMMAND metal_parity --threads 10 --quick
-  --only batches,stages,conventions,shapes,faults,cache)
+  --only batches,stages,conventions,shapes,faults,cache,residual)
 
 find_program(DF_CLANG clang)
 add_test(NAME metal.language

@@ -95,6 +95,11 @@ static void check_encoders(Check *check) {
     context.fault = NULL;
     expect_refusal(check, &context, df_gdn(&context, &placed.args), "context.fault");
 
+    size_t bytes = 0;
+    const df_status mix =
+        df_residual_workspace(&placed.context, &(df_residual_weights){0}, 1, &bytes);
+    expect(check, mix == DF_UNAVAILABLE && strstr(df_last_error(), "no mix"), "there is a mix");
+
     df_metal_dispatch bad = kept;
     bad.threads *= 2;
     expect_emulator_refusal(check, bad, "more threads than the kernel declares");

@@ -133,6 +133,40 @@ def test_a_window_too_large_to_verify_is_refused(metal):
     assert metal.dispatched == []
 
 
+@pytest.mark.parametrize("has_inject", [True, False])
+def test_the_mix_runs_in_pytorch_between_the_kernels(monkeypatch, has_inject):
+    draws = _golden.Draws(CPU, torch.float32)
+    shapes = {"down": (8, 96), "up": (96, 8), "inject": (4, 96)}
+    matrices = [draws.uniform(name, 1, *shape) for name, shape in shapes.items()][: 2 + has_inject]
+
+    def work(**options):
+        weights = df.ResidualWeights(draws.uniform("norm", 2, 4, 24), *matrices)
+        write = draws.uniform("block", 2, 5, 24), draws.uniform("gain", 2, 5, 4)
+        return df.residual(weights, streams, *write, **options)
+
+    before = draws.uniform("streams", 2, 5, 4, 24)
+    expected_streams = streams = before.clone()
+    expected = work()
+    emulated_mps.Library().take_over_cpu(monkeypatch)
+    streams = before.clone()
+    for bad_out in (torch.empty(4, 24), torch.empty(5, 24).double(), streams[:, 0]):
+        with pytest.raises((TypeError, ValueError), match="out "):
+            work(out=bad_out)
+    assert_same_bits(streams, before)
+    torch.testing.assert_close(work(), expected)
+    assert_same_bits(streams, expected_streams)
+
+
+def test_a_bad_expert_row_is_reported_and_not_read(metal):
+    weights = df.ResidualWeights(torch.ones(2, 16))
+    streams = torch.ones(2, 2, 16)
+    experts = df.Experts(torch.ones(3, 16), torch.tensor([[2], [2**30]]), torch.ones(2, 1))
+    df.residual_write(weights, streams, experts, torch.zeros(2, 2))
+    with pytest.raises(ValueError, match="expert"):
+        df.check_faults()
+    assert streams[:, 0, 0].tolist() == [2, 1]
+
+
 def test_bad_input_is_refused_as_on_other_devices(metal):
     weights = gdn_weights(SMALL)
     (qkv, z, a, b), pools = gdn_inputs(SMALL, 2), gdn_pools(weights)

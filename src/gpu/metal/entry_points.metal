@@ -6,6 +6,7 @@
 #include "gpu/gdn_prompt.h"
 #include "gpu/gdn_window.h"
 #include "gpu/metal/kernels.h"
+#include "gpu/residual_norm.h"
 
 static_assert(sizeof(device char *) == 8 && sizeof(bool) == 1, "the host lays out the arguments");
 
@@ -34,6 +35,19 @@ DF_KERNEL_FN void settle(thread const df_job &job, int32_t, Place place) {
 DF_KERNEL_FN void on_slots(thread const df_slots_job &job, int32_t blocks, Place place,
                            threadgroup float *memory) {
     cache_on_slots(job, place, blocks, reinterpret_cast<threadgroup uint32_t *>(memory));
+}
+
+static_assert(sizeof(residual::NormShared) == 256, "as the table of kernels says");
+
+template <df_norm_variant VARIANT>
+DF_KERNEL_FN void norm(thread const df_residual_job &job, df_norm_geometry geometry, Place place,
+                       threadgroup float *memory) {
+    residual::write_and_norm<VARIANT>(&job, geometry, place,
+                                      reinterpret_cast<threadgroup residual::NormShared *>(memory));
+}
+
+DF_KERNEL_FN void gate(thread const df_residual_job &job, int32_t, Place place) {
+    residual::gate_and_mean(&job, place);
 }
 
 } // namespace df

@@ -6,6 +6,7 @@
 #define DF_METAL_KERNELS_H
 
 #include "gpu/gdn_geometry.h"
+#include "gpu/residual_geometry.h"
 #include "journal.h"
 
 /* X(parameter, field) */
@@ -56,17 +57,25 @@
     DF_HISTORY_BUFFERS(X) DF_STATE_BUFFERS(X) X(state, more.state) X(history, more.history)
 #define DF_ON_SLOTS_BUFFERS(X)                                                                     \
     X(cache, job.memory) X(slots, job.slots) X(operands, job.operands) X(fault, job.fault)
+#define DF_NORM_BUFFERS(X)                                                                         \
+    X(streams, job.r.data) X(norm_weight, job.norm.data) X(xn, job.xn.data)                        \
+    X(inject, job.inject.data) X(block, job.block.data) X(shared, job.shared.data)                 \
+    X(shared_gate, job.shared_gate.data) X(expert_outputs, job.expert_outputs.data)                \
+    X(expert_weights, job.expert_weights.data) X(expert_rows, job.expert_rows) X(fault, job.fault)
+#define DF_GATE_BUFFERS(X) X(gate, job.gate.data) X(xn, job.xn.data) X(mixed, job.mixed.data)
 
 /* X(family, the type of `job`, the type of `more`) */
 #define DF_METAL_FAMILIES(X)                                                                       \
-    X(WINDOW,    df_job,       df_window_geometry)                                                 \
-    X(SCAN,      df_job,       df_prompt_pass)                                                     \
-    X(PRE,       df_job,       df_prompt_pass)                                                     \
-    X(POST,      df_job,       df_prompt_pass)                                                     \
-    X(HISTORIES, df_job,       df_prompt_pass)                                                     \
-    X(SETTLE,    df_job,       int32_t)                                                            \
-    X(TRANSFER,  df_job,       df_transfer)                                                        \
-    X(ON_SLOTS,  df_slots_job, int32_t)
+    X(WINDOW,    df_job,          df_window_geometry)                                              \
+    X(SCAN,      df_job,          df_prompt_pass)                                                  \
+    X(PRE,       df_job,          df_prompt_pass)                                                  \
+    X(POST,      df_job,          df_prompt_pass)                                                  \
+    X(HISTORIES, df_job,          df_prompt_pass)                                                  \
+    X(SETTLE,    df_job,          int32_t)                                                         \
+    X(TRANSFER,  df_job,          df_transfer)                                                     \
+    X(ON_SLOTS,  df_slots_job,    int32_t)                                                         \
+    X(NORM,      df_residual_job, df_norm_geometry)                                                \
+    X(GATE,      df_residual_job, int32_t)
 
 /* Threadgroup memory has its size in the source, because PyTorch cannot set one at dispatch. */
 enum { DF_METAL_TOKEN_BYTES = 5120, DF_METAL_MOST_BYTES = 32768 };
@@ -84,7 +93,10 @@ enum { DF_METAL_TOKEN_BYTES = 5120, DF_METAL_MOST_BYTES = 32768 };
     X(df_scan_128_thin, SCAN,     DF_TILING_128_THIN, 128, DF_METAL_MOST_BYTES,  gdn_scan<8, 1>)   \
     X(df_scan_128,      SCAN,     DF_TILING_128,      128, DF_METAL_MOST_BYTES,  gdn_scan<8, 2>)   \
     X(df_scan_256,      SCAN,     DF_TILING_256,      128, DF_METAL_MOST_BYTES,  gdn_scan<16, 1>)  \
-    X(df_on_slots,      ON_SLOTS, 0,                  512, 64,                   on_slots)
+    X(df_on_slots,      ON_SLOTS, 0,                  512, 64,                   on_slots)         \
+    X(df_norm_bf16,     NORM,     DF_NORM_BF16,       512, 256, norm<DF_NORM_BF16>)                \
+    X(df_norm_f32,      NORM,     DF_NORM_F32,        512, 256, norm<DF_NORM_F32>)                 \
+    X(df_norm_any,      NORM,     DF_NORM_GENERAL,    512, 256, norm<DF_NORM_GENERAL>)
 
 #define DF_METAL_KERNELS_WITHOUT_MEMORY(X)                                                         \
     X(df_pre_128,   PRE,       0, 128, 0, gdn_pre<4>)                                              \
@@ -93,7 +105,8 @@ enum { DF_METAL_TOKEN_BYTES = 5120, DF_METAL_MOST_BYTES = 32768 };
     X(df_post_256,  POST,      1, 128, 0, gdn_post<8>)                                             \
     X(df_histories, HISTORIES, 0, 128, 0, gdn_histories)                                           \
     X(df_settle,    SETTLE,    0, 128, 0, settle)                                                  \
-    X(df_copy_slot, TRANSFER,  0, 128, 0, cache_transfer)
+    X(df_copy_slot, TRANSFER,  0, 128, 0, cache_transfer)                                          \
+    X(df_gate_mean, GATE,      0, 128, 0, gate)
 /* clang-format on */
 
 #define DF_METAL_KERNELS(X) DF_METAL_KERNELS_WITH_MEMORY(X) DF_METAL_KERNELS_WITHOUT_MEMORY(X)

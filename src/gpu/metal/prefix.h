@@ -52,6 +52,14 @@ DF_KERNEL_FN uint16_t bf16_from_f32(float x) {
     return uint16_t((bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFF : rounded);
 }
 
+DF_KERNEL_FN uint32_t bf16_pair_from_f32(float low, float high) {
+    return uint32_t(bf16_from_f32(low)) | uint32_t(bf16_from_f32(high)) << 16;
+}
+
+DF_KERNEL_FN uint32_t f16_pair_from_f32(float low, float high) {
+    return uint32_t(f16_from_f32(low)) | uint32_t(f16_from_f32(high)) << 16;
+}
+
 template <class T> DF_KERNEL_FN device T *kept(device T *address) { return address; }
 DF_KERNEL_FN int kept(int x) { return x; }
 
