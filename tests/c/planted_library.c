@@ -11,20 +11,21 @@ enum { PLANTED_TOKENS = 3, PLANTED_INDEX = 5, CALLS_A_REPEAT = 18 };
 #define PLANT ONE_ULP
 #endif
 
+typedef df_status Gdn(const df_context *context, const df_gdn_args *args);
+
 static const int plant = PLANT;
-static __typeof__(df_gdn) *real_gdn;
+static Gdn *real_gdn;
 
 __attribute__((constructor)) static void find_real_gdn(void) {
     /* Calling into the real library also keeps the linker from dropping it. */
-    real_gdn = df_version() ? (__typeof__(df_gdn) *)dlsym(RTLD_NEXT, "df_gdn") : NULL;
+    real_gdn = df_version() ? (Gdn *)dlsym(RTLD_NEXT, "df_gdn") : NULL;
 }
 
 int32_t df_abi_version(void) { return DF_ABI_VERSION + (plant == OTHER_ABI); }
 
 df_status df_gdn(const df_context *context, const df_gdn_args *args) {
     static int32_t verifies;
-    const bool is_target = args->batch.tokens == PLANTED_TOKENS;
-    if (plant == REFUSAL && is_target) {
+    if (plant == REFUSAL && args->batch.tokens == PLANTED_TOKENS) {
         return real_gdn(context, NULL);
     }
     if (plant == SLOWDOWN && args->batch.commit == DF_COMMIT_NONE &&
@@ -32,7 +33,7 @@ df_status df_gdn(const df_context *context, const df_gdn_args *args) {
         real_gdn(context, args);
     }
     const df_status status = real_gdn(context, args);
-    if (plant == ONE_ULP && is_target) {
+    if (plant == ONE_ULP && args->batch.tokens == PLANTED_TOKENS) {
         const ptrdiff_t halves = args->io.y.dtype == DF_F32 ? 2 : 1;
         ((uint16_t *)args->io.y.data)[PLANTED_INDEX * halves] ^= 1; /* so only for host memory */
     }

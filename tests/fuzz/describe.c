@@ -41,7 +41,11 @@ df_status run_call(const Call *call) {
     }
 }
 
-#define NUMBER(d, field) ((d)->numbers[(d)->number_count++] = (Field){&(field), sizeof(field)})
+static void add_number(Description *d, void *address, size_t bytes) {
+    d->numbers[d->number_count++] = (Field){address, bytes};
+}
+
+#define NUMBER(d, field) add_number(d, &(field), sizeof(field))
 
 static Operand *array(Description *d, const char *name, void *field, Role role, Element element,
                       double count) {
@@ -63,7 +67,7 @@ static Element element_of(df_dtype dtype) {
 static double reach(Axis axis) { return axis.count * axis.stride; }
 
 static void set_axis(Description *d, Axis *axis, double count, int64_t *field, double packed) {
-    NUMBER(d, *field);
+    add_number(d, field, sizeof *field);
     *axis = (Axis){count, *field ? (double)*field : packed, field};
 }
 
@@ -276,7 +280,7 @@ static void describe_cached(Description *d, Call *call) {
 /* Returns the width of all streams together. */
 static double describe_write(Description *d, df_residual_weights *weights, int32_t *tokens,
                              df_streams *streams, df_residual_write *write) {
-    NUMBER(d, *tokens);
+    add_number(d, tokens, sizeof *tokens);
     NUMBER(d, weights->streams);
     NUMBER(d, weights->width);
     NUMBER(d, weights->norm_eps);

@@ -12,7 +12,7 @@ char *data_of(const Operand *operand) {
     return data;
 }
 
-void set_data(const Operand *operand, const void *data) {
+void set_data(const Operand *operand, void *data) {
     memcpy(operand->field, (const void *)&data, sizeof data);
 }
 

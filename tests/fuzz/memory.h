@@ -11,7 +11,7 @@ typedef struct Arena {
 } Arena;
 
 char *data_of(const Operand *operand);
-void set_data(const Operand *operand, const void *data);
+void set_data(const Operand *operand, void *data);
 size_t element_bytes(const Operand *operand);
 double element_count(const Operand *operand); /* 0 if the call lacks it */
 double span_bytes(const Operand *operand);

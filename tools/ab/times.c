@@ -30,7 +30,7 @@ const char *verdict_of(Interval ratio) {
 /* Where memory lies changes a time by more than many a tuning does, so the builds share theirs.
  * Only a cache cannot be shared: its layout is each build's own. */
 static void prepare_both(const Bench *bench, const Row *row, Workload workloads[BUILDS]) {
-    const Library *const *builds = bench->state;
+    const Library *const *builds = bench->builds;
     for (int32_t side = 0; side < BUILDS; side++) {
         use_library(builds[side]);
         workloads[side] = row->prepare(bench->device, &row->setting);
@@ -43,7 +43,7 @@ static void prepare_both(const Bench *bench, const Row *row, Workload workloads[
 }
 
 static void compare_row(const Bench *bench, const Row *row) {
-    const Library *const *builds = bench->state;
+    const Library *const *builds = bench->builds;
     Workload workloads[BUILDS];
     Sampler *samplers[BUILDS];
     prepare_both(bench, row, workloads);
@@ -108,7 +108,7 @@ void compare_times(const Options *options, const Library *const builds[BUILDS]) 
         {"verdict", "verdict", 0, TEXT_COLUMN},
     };
     Bench bench = open_bench(options);
-    bench.state = (const void *)builds;
+    bench.builds = builds;
     report_table("rows", columns, COUNT(columns));
     for_each_row(&bench, compare_row);
 }

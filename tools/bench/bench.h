@@ -37,7 +37,7 @@ typedef struct Bench {
     const Options *options;
     Device *device;
     Peak peak;
-    const void *state; /* the command's own */
+    const Library *const *builds; /* in `ab` */
 } Bench;
 
 typedef struct Row {
