@@ -6,7 +6,7 @@
 #include "sequence.h"
 
 enum {
-    DF_TILE_TOKENS = 16,  /* a prompt goes through all three stages this many tokens at a time */
+    DF_TILE_TOKENS = 32,  /* a prompt goes through all three stages this many tokens at a time */
     DF_SHARE_MEMBERS = 4, /* the most value heads in a share */
 };
 

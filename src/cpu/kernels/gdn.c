@@ -1,8 +1,9 @@
 /* Takes a share of heads through the stages, tile by tile, while the tile is in the cache. */
-#include "cpu/kernels/gdn_delta.h"
+#include "cpu/kernels/gdn_by_columns.h"
+#include "cpu/kernels/gdn_by_rows.h"
 #include "cpu/kernels/gdn_stages.h"
 
-enum { TILE_FLOATS = DF_TILE_TOKENS * DF_MAX_HEAD_SIZE, MOST_TOKENS_BY_ROWS = 2 };
+enum { TILE_FLOATS = DF_TILE_TOKENS * DF_MAX_HEAD_SIZE };
 
 typedef struct share_scratch {
     conv_taps q_taps, k_taps, v_taps[DF_SHARE_MEMBERS];
@@ -24,11 +25,16 @@ typedef struct head_work {
     bool writes_back;   /* the replayed state */
 } head_work;
 
+/* A sequence's tiles are about equally long, so that each has the time to prefetch for the next. */
+static int32_t tile_tokens(const df_sequence *sequence) {
+    return df_ceil_div(sequence->length, df_ceil_div(sequence->length, DF_TILE_TOKENS));
+}
+
 /* All but the journal's fields. */
 static head_work work_of(const df_job *job, const df_share *share, int32_t member, int32_t first) {
     const df_sequence *sequence = &share->sequence;
     return (head_work){.span = {*sequence, df_oldest_row(job, sequence->slot), first,
-                                df_min(sequence->length - first, DF_TILE_TOKENS)},
+                                df_min(sequence->length - first, tile_tokens(sequence))},
                        .key_head = share->key_head,
                        .head = df_value_head(job, share->key_head, share->first_member + member)};
 }
@@ -62,7 +68,7 @@ static void prefetch_strip(const df_job *job, const token_span *span, df_strip s
 static void prefetch_work(const df_job *job, const head_work *work, bool with_keys,
                           prefetcher *ahead) {
     const token_span *span = &work->span;
-    const int64_t row_bytes = job->key_size * (int64_t)sizeof(float);
+    const int32_t row_bytes = job->key_size * (int32_t)sizeof(float);
     if (with_keys) {
         prefetch_strip(job, span, df_strip_of(job, DF_Q, work->key_head), ahead);
         prefetch_strip(job, span, df_strip_of(job, DF_K, work->key_head), ahead);
@@ -71,14 +77,18 @@ static void prefetch_work(const df_job *job, const head_work *work, bool with_ke
     prefetch_strip(job, span, values, ahead);
     for (int32_t i = 0; job->journal.verifies && i < work->pending.count + span->count; i++) {
         const df_entry entry = entry_of(job, work, i);
-        prefetch_add(ahead, entry.delta, job->value_size * (int64_t)sizeof(float));
+        prefetch_add(ahead, entry.delta, job->value_size * (int32_t)sizeof(float));
         if (with_keys) {
             prefetch_add(ahead, entry.k, row_bytes);
         }
     }
     if (span->first == 0 && !span->sequence.fresh) {
-        prefetch_add(ahead, df_initial_state_of(job, span->sequence.slot, work->head),
-                     job->value_size * row_bytes);
+        prefetch_add_streams(ahead, df_initial_state_of(job, span->sequence.slot, work->head),
+                             job->value_size * row_bytes, PREFETCH_STREAMS);
+    }
+    if (span->first > 0 && span->first + span->count == span->sequence.commit) {
+        prefetch_add_streams(ahead, df_state_of(job, span->sequence.slot, work->head),
+                             job->value_size * row_bytes, PREFETCH_STREAMS);
     }
     for (int32_t t = 0; t < span->count; t++) {
         const int32_t row = span->sequence.begin + span->first + t;
@@ -89,72 +99,116 @@ static void prefetch_work(const df_job *job, const head_work *work, bool with_ke
     }
 }
 
-/* Where `rows` rows of the state before the sequence's first token are, after any replay. */
-static state_rows starting_rows(const df_job *job, const head_work *work, int32_t row, int32_t rows,
-                                float *spare, prefetcher *ahead) {
-    const df_sequence *sequence = &work->span.sequence;
-    if (sequence->fresh) {
-        memset(spare, 0, sizeof(float) * rows * job->key_size);
-        return (state_rows){spare, job->key_size};
-    }
-    float *stored =
-        df_initial_state_of(job, sequence->slot, work->head) + row * job->states.value_stride;
-    float *current = stored;
-    for (int32_t i = 0; i < work->pending.count; i++) {
-        float *to = work->writes_back ? stored : spare;
-        replay_rows(entry_of(job, work, i), job->key_size, row, rows, current, to, ahead);
-        current = to;
-    }
-    return (state_rows){current, job->states.value_stride};
-}
+static bool lies_by_rows(const df_job *job) { return job->states.key_stride == 1; }
 
-static void recur_by_rows(const df_job *job, const head_work *work, head_tile *tile, float *spare) {
-    const df_sequence *sequence = &work->span.sequence;
-    const int32_t steps = sequence->length * ROW_STEPS_A_TOKEN + work->pending.count * VF_LANES / 4;
-    prefetch_spread(&tile->ahead, job->value_size / VF_LANES * steps);
-    const int64_t stride = job->states.value_stride;
-    float *state = df_state_of(job, sequence->slot, work->head);
-    for (int32_t row = 0; row < job->value_size; row += VF_LANES) {
-        state_rows from = starting_rows(job, work, row, VF_LANES, spare, &tile->ahead);
-        for (int32_t t = 0; t < sequence->length; t++) {
-            const state_rows to = t < sequence->commit ? (state_rows){state + row * stride, stride}
-                                                       : (state_rows){spare, job->key_size};
-            step_rows(tile, t, row, from, to);
-            from = to;
-        }
-    }
-}
-
-static void recur_by_columns(const df_job *job, const head_work *work, head_tile *tile,
-                             float *spare, float *panels) {
-    const token_span *span = &work->span;
+static state_block block_of(const df_job *job, float *state, int32_t row) {
     const df_job_states *states = &job->states;
-    const int32_t steps = span->count * SWEEP_STEPS + work->pending.count * PANEL_ROWS / 4;
-    prefetch_spread(&tile->ahead, df_ceil_div(job->value_size, PANEL_ROWS) * steps);
-    const bool has_one_tile = span->sequence.length <= DF_TILE_TOKENS;
-    for (int32_t row = 0; row < job->value_size; row += PANEL_ROWS) {
-        const state_panel panel = {has_one_tile ? panels : panels + row * tile->key_size, row,
-                                   df_min(job->value_size - row, PANEL_ROWS)};
-        if (span->first == 0 && span->sequence.fresh) {
-            memset(panel.data, 0, sizeof(float) * panel.rows * job->key_size);
-        } else if (span->first == 0) {
-            const state_rows from = starting_rows(job, work, row, panel.rows, spare, &tile->ahead);
-            copy_panel(false, panel, tile->key_size, from.data, from.stride, states->key_stride);
+    return (state_block){state + row * states->value_stride,
+                         lies_by_rows(job) ? states->value_stride : states->key_stride};
+}
+
+/* Brings 16 stored rows up to the sequence's first token, and tells where they then are. */
+static state_block replay_pending(const df_job *job, const head_work *work, int32_t row,
+                                  bool looks_ahead, head_tile *tile, float *spare) {
+    const state_block stored =
+        block_of(job, df_initial_state_of(job, work->span.sequence.slot, work->head), row);
+    state_move move = {row, VF_LANES, stored, stored};
+    if (!work->writes_back) {
+        move.to = (state_block){spare, job->key_size};
+    }
+    for (int32_t i = 0; i < work->pending.count; i++) {
+        replay_rows(entry_of(job, work, i), looks_ahead && i + 1 == work->pending.count, tile,
+                    &move);
+        move.from = move.to;
+    }
+    return move.from;
+}
+
+static bool suits_in_place(const df_job *job, const df_sequence *sequence) {
+    /* Transposing a state once costs about what sums across lanes do for this many tokens. */
+    enum { TOKENS_A_TRANSPOSE = VF_REGISTERS >= 32 ? 6 : 3 };
+    const int32_t transposes = 1 + (sequence->commit > 0);
+    const int32_t most = lies_by_rows(job) ? transposes * TOKENS_A_TRANSPOSE : DF_TILE_TOKENS;
+    return sequence->length <= most && sequence->first_checkpoint == sequence->end_checkpoint;
+}
+
+/* For one tile without checkpoints: sweeps straight from the slot, and back to it. */
+static void recur_in_place(const df_job *job, const head_work *work, head_tile *tile,
+                           float *spare) {
+    const df_sequence *sequence = &work->span.sequence;
+    const bool by_rows = lies_by_rows(job);
+    void (*const sweep)(int, head_tile *, int32_t, const state_move *) =
+        by_rows ? sweep_rows : sweep_columns;
+    const int32_t most_rows = by_rows ? VF_LANES : PANEL_ROWS;
+    const int last = sequence->commit == sequence->length ? SWEEP_LAST : SWEEP_TRIAL;
+    float *state = df_state_of(job, sequence->slot, work->head);
+    prefetch_spread(&tile->ahead,
+                    job->value_size * (df_max(work->pending.count, 1) + sequence->length));
+    for (int32_t row = 0; row < job->value_size; row += most_rows) {
+        const int32_t rows = df_min(job->value_size - row, most_rows);
+        const state_block scratch = {spare, by_rows ? job->key_size : rows};
+        state_move move = {row, rows, scratch, scratch};
+        if (sequence->fresh) {
+            memset(spare, 0, sizeof(float) * rows * job->key_size);
+        } else {
+            move.from = replay_pending(job, work, row, true, tile, spare);
         }
+        if (work->pending.count == 0) {
+            sweep(SWEEP_LOOKS_AHEAD, tile, -1, &move);
+        }
+        for (int32_t t = 0; t < sequence->length; t++) {
+            move.to = t + 1 == sequence->commit ? block_of(job, state, row) : scratch;
+            sweep(t + 1 < sequence->length ? SWEEP_FULL : last, tile, t, &move);
+            move.from = move.to;
+        }
+    }
+}
+
+static void load_panel(const df_job *job, const head_work *work, head_tile *tile,
+                       const state_move *panel, float *spare) {
+    if (work->span.sequence.fresh) {
+        memset(panel->to.data, 0, sizeof(float) * panel->rows * job->key_size);
+        return;
+    }
+    for (int32_t r = 0; r < panel->rows; r += VF_LANES) {
+        copy_panel(false, lies_by_rows(job), tile, (state_block){panel->to.data + r, panel->rows},
+                   replay_pending(job, work, panel->row + r, false, tile, spare));
+    }
+}
+
+static void store_panel(const df_job *job, head_tile *tile, const state_move *panel, float *state) {
+    for (int32_t r = 0; r < panel->rows; r += VF_LANES) {
+        copy_panel(true, lies_by_rows(job), tile, (state_block){panel->to.data + r, panel->rows},
+                   block_of(job, state, panel->row + r));
+    }
+}
+
+/* `panels` keeps the state from one tile to the next. */
+static void recur_in_panels(const df_job *job, const head_work *work, head_tile *tile, float *spare,
+                            float *panels) {
+    const token_span *span = &work->span;
+    const int32_t end = span->first + span->count;
+    const bool has_one_tile = span->count == span->sequence.length;
+    prefetch_spread(&tile->ahead,
+                    job->value_size * (work->pending.count + (span->first == 0) + 1 + span->count));
+    for (int32_t row = 0; row < job->value_size; row += PANEL_ROWS) {
+        const int32_t rows = df_min(job->value_size - row, PANEL_ROWS);
+        const state_block block = {has_one_tile ? panels : panels + row * tile->key_size, rows};
+        const state_move panel = {row, rows, block, block};
+        if (span->first == 0) {
+            load_panel(job, work, tile, &panel, spare);
+        }
+        sweep_columns(SWEEP_LOOKS_AHEAD, tile, -1, &panel);
         df_stop_walk walk = df_walk_stops(&job->batch, span->sequence, span->first);
-        for (int32_t done = 0;;) {
-            const df_stop stop =
-                df_next_stop(&job->batch, span->sequence, &walk, span->first + span->count);
-            if (stop.tokens - span->first > done) {
-                advance_panel(tile, panel, done, stop.tokens - span->first);
-                done = stop.tokens - span->first;
+        for (int32_t t = 0;;) {
+            const df_stop stop = df_next_stop(&job->batch, span->sequence, &walk, end);
+            for (; span->first + t < stop.tokens; t++) {
+                sweep_columns(t + 1 < span->count ? SWEEP_FULL : SWEEP_LAST, tile, t, &panel);
             }
             if (stop.slot < 0) {
                 break;
             }
-            copy_panel(true, panel, tile->key_size,
-                       df_state_of(job, stop.slot, work->head) + row * states->value_stride,
-                       states->value_stride, states->key_stride);
+            store_panel(job, tile, &panel, df_state_of(job, stop.slot, work->head));
         }
     }
 }
@@ -199,7 +253,7 @@ static void look_ahead(const df_job *job, const df_share *share, const df_share 
     int32_t first = current->span.first;
     if (++member == share->members) {
         member = 0;
-        first += DF_TILE_TOKENS;
+        first += current->span.count;
     }
     if (first >= share->sequence.length) {
         share = next;
@@ -234,13 +288,12 @@ static void run_head(const df_job *job, const df_share *share, const df_share *n
     prepare_with_taps(job, span, values, &scratch->v_taps[member], scratch->v);
     prepare_gates(job, span, work.head, tile->decay, tile->beta);
 
-    if (sequence->length <= MOST_TOKENS_BY_ROWS && job->states.key_stride == 1 &&
-        sequence->first_checkpoint == sequence->end_checkpoint) {
-        recur_by_rows(job, &work, tile, scratch->rows);
+    if (suits_in_place(job, sequence)) {
+        recur_in_place(job, &work, tile, scratch->rows);
     } else {
         const int64_t kept = sequence->length > DF_TILE_TOKENS ? member : 0;
-        recur_by_columns(job, &work, tile, scratch->rows,
-                         scratch->panels + kept * tile->key_size * tile->value_size);
+        recur_in_panels(job, &work, tile, scratch->rows,
+                        scratch->panels + kept * tile->key_size * tile->value_size);
     }
 
     for (int32_t t = 0; t < span->count; t++) {
@@ -273,7 +326,7 @@ static void run(const df_job *job, const df_share *share, const df_share *next, 
     tile.k = scratch->k;
     tile.v = scratch->v;
     tile.o = scratch->o;
-    for (int32_t first = 0; first < sequence->length; first += DF_TILE_TOKENS) {
+    for (int32_t first = 0; first < sequence->length; first += tile_tokens(sequence)) {
         for (int32_t member = 0; member < share->members; member++) {
             run_head(job, share, next, member, first, &tile, scratch);
         }
@@ -324,12 +377,16 @@ static void post(const df_job *job, int32_t row, int32_t head, int32_t end_head)
 
 static void replay(const df_job *job, int32_t slot, int32_t head, float *to) {
     const df_pending pending = df_pending_of(job, slot, head);
-    prefetcher nothing;
-    prefetch_clear(&nothing);
+    head_tile tile;
+    tile.key_size = job->key_size;
+    prefetch_clear(&tile.ahead);
     memcpy(to, df_state_of(job, slot, head), sizeof(float) * job->value_size * job->key_size);
-    for (int32_t i = 0; i < pending.count; i++) {
-        replay_rows(df_entry_at(job, slot, pending.first + i, df_key_head(job, head), head),
-                    job->key_size, 0, job->value_size, to, to, &nothing);
+    for (int32_t row = 0; row < job->value_size; row += VF_LANES) {
+        const state_block block = block_of(job, to, row);
+        for (int32_t i = 0; i < pending.count; i++) {
+            replay_rows(df_entry_at(job, slot, pending.first + i, df_key_head(job, head), head),
+                        false, &tile, &(state_move){row, VF_LANES, block, block});
+        }
     }
 }
 

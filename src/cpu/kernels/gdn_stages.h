@@ -8,7 +8,7 @@
 #include "cpu/rows.h"
 #include "gdn_maths.h"
 
-_Static_assert((int)DF_TILE_TOKENS == (int)VF_LANES, "a tile's gates are one vector");
+_Static_assert(DF_TILE_TOKENS % VF_LANES == 0, "a tile's gates are whole vectors");
 
 /* Tokens first to first + count - 1 of a live sequence. */
 typedef struct token_span {
@@ -43,32 +43,20 @@ DF_INLINE const float *raw_row(const df_job *job, const df_sequence *sequence, i
 static void convolve(const df_job *job, const token_span *span, df_strip strip,
                      const conv_taps *taps, float *out) {
     alignas(64) float scratch[DF_TAPS][DF_MAX_HEAD_SIZE];
+    const int32_t size = strip.size;
     const float *x[DF_TAPS] = {0};
     for (int32_t t = -DF_HISTORY_ROWS; t < span->count; t++) {
         x[0] = x[1];
         x[1] = x[2];
         x[2] = x[3];
         x[3] = raw_row(job, &span->sequence, span->oldest, strip, span->first + t, scratch[t & 3]);
-        for (int32_t c = 0; t >= 0 && c < strip.size; c += VF_LANES) {
-            vf_store(out + (int64_t)t * strip.size + c,
-                     gdn_convolve(vf_load(taps->tap[0] + c), vf_load(taps->tap[1] + c),
-                                  vf_load(taps->tap[2] + c), vf_load(taps->tap[3] + c),
-                                  vf_load(x[0] + c), vf_load(x[1] + c), vf_load(x[2] + c),
-                                  vf_load(x[3] + c)));
+        for (int32_t c = 0; t >= 0 && c < size; c += VF_LANES) {
+            const vf sum = gdn_convolve(vf_load(taps->tap[0] + c), vf_load(taps->tap[1] + c),
+                                        vf_load(taps->tap[2] + c), vf_load(taps->tap[3] + c),
+                                        vf_load(x[0] + c), vf_load(x[1] + c), vf_load(x[2] + c),
+                                        vf_load(x[3] + c));
+            vf_store(out + (int64_t)t * size + c, vf_silu(sum));
         }
-    }
-}
-
-/* A sigmoid is one long chain of dependent operations. Each half has a loop of its own, so that
- * the processor can look far enough ahead to overlap many. `out` may be `x`. */
-static void activate(const float *x, int32_t count, bool silu, float *out) {
-    alignas(64) float denominators[DF_MAX_HEAD_SIZE];
-    for (int32_t i = 0; i < count; i += VF_LANES) {
-        vf_store(denominators + i, vf_sigmoid_denominator(vf_sigmoid_argument(vf_load(x + i))));
-    }
-    for (int32_t i = 0; i < count; i += VF_LANES) {
-        const vf sigmoid = vf_reciprocal(vf_load(denominators + i));
-        vf_store(out + i, silu ? vf_mul(vf_sigmoid_argument(vf_load(x + i)), sigmoid) : sigmoid);
     }
 }
 
@@ -108,10 +96,6 @@ static void prepare_strip(const df_job *job, const token_span *span, df_strip st
                           const conv_taps *taps, float *out) {
     if (job->has_pre) {
         convolve(job, span, strip, taps, out);
-        const int32_t total = span->count * strip.size;
-        for (int32_t i = 0; i < total; i += DF_MAX_HEAD_SIZE) {
-            activate(out + i, df_min(total - i, DF_MAX_HEAD_SIZE), true, out + i);
-        }
     } else {
         for (int32_t t = 0; t < span->count; t++) {
             load_row(df_raw_row(job, span->sequence, 0, strip, span->first + t), strip.size,
@@ -123,14 +107,14 @@ static void prepare_strip(const df_job *job, const token_span *span, df_strip st
     }
 }
 
-static void prepare_gates(const df_job *job, const token_span *span, int32_t head,
-                          float decay[DF_TILE_TOKENS], float beta[DF_TILE_TOKENS]) {
+/* The gates of up to 16 tokens. */
+static void prepare_gate_vector(const df_job *job, int32_t row, int32_t count, int32_t head,
+                                float decay[VF_LANES], float beta[VF_LANES]) {
     vf_store(decay, vf_zero());
     vf_store(beta, vf_zero());
-    for (int32_t t = 0; t < span->count; t++) {
-        const int32_t row = span->sequence.begin + span->first + t;
-        decay[t] = load_element(df_tensor_at(job->inputs[DF_A], row, head));
-        beta[t] = load_element(df_tensor_at(job->inputs[DF_B], row, head));
+    for (int32_t t = 0; t < count; t++) {
+        decay[t] = load_element(df_tensor_at(job->inputs[DF_A], row + t, head));
+        beta[t] = load_element(df_tensor_at(job->inputs[DF_B], row + t, head));
     }
     if (job->makes_beta) {
         vf_store(beta, vf_sigmoid(vf_load(beta)));
@@ -141,6 +125,14 @@ static void prepare_gates(const df_job *job, const token_span *span, int32_t hea
         vf_store(decay, gdn_decay(job, vf_load(decay), weight, bias));
     } else if (job->decay_is_log) {
         vf_store(decay, vf_exp(vf_load(decay)));
+    }
+}
+
+static void prepare_gates(const df_job *job, const token_span *span, int32_t head,
+                          float decay[DF_TILE_TOKENS], float beta[DF_TILE_TOKENS]) {
+    for (int32_t t = 0; t < span->count; t += VF_LANES) {
+        prepare_gate_vector(job, span->sequence.begin + span->first + t,
+                            df_min(span->count - t, VF_LANES), head, decay + t, beta + t);
     }
 }
 
@@ -199,14 +191,13 @@ static void finish_head(const df_job *job, int32_t row, int32_t head, const floa
         return;
     }
     const vf scale = vf_splat(gdn_rms_scale(job, sum_of_squares(o, size)));
-    alignas(64) float gates[DF_MAX_HEAD_SIZE];
-    const float *z = row_as_f32(df_tensor_at(job->z, row, (int64_t)head * size), size, gates);
-    activate(z, size, job->weights.gate_is_silu, gates);
+    alignas(64) float scratch[DF_MAX_HEAD_SIZE];
+    const float *z = row_as_f32(df_tensor_at(job->z, row, (int64_t)head * size), size, scratch);
     const df_tensor norm = job->weights.norm;
     for (int32_t c = 0; c < size; c += VF_LANES) {
         const vf multiplier = gdn_multiplier(job, vf_load_as(norm.type, norm.data, c));
         vf_store_as(y.type, y.data, c,
-                    gdn_output(vf_load(o + c), scale, multiplier, vf_load(gates + c)));
+                    gdn_output(vf_load(o + c), scale, multiplier, gdn_gate(job, vf_load(z + c))));
     }
     if (job->prepared) {
         store_prepared(job, row, head * size);

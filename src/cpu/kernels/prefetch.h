@@ -5,60 +5,72 @@
 
 #include "tensor.h"
 
-enum { PREFETCH_RANGES = 128, LINE_BYTES = 64 };
+enum {
+    LINE_BYTES = 64,
+    PIECE_BYTES = 4 * LINE_BYTES,
+    MOST_PIECES = 2048,
+    PREFETCH_STREAMS = 4,
+    /* Coarse, so that every sweep takes the same branches. */
+    PACE_BITS = 4,
+};
 
-typedef struct byte_range {
-    const char *next, *end;
-} byte_range;
-
+/* Pieces of one size, so that a step costs little more than its prefetch instructions. */
 typedef struct prefetcher {
-    byte_range ranges[PREFETCH_RANGES];
-    int32_t count, current;
-    int32_t lines, lines_a_step;
+    int32_t count, done;
+    int32_t due, pace; /* pieces, and pieces a unit of work, with PACE_BITS bits of fraction */
+    const char *pieces[MOST_PIECES];
 } prefetcher;
 
 DF_INLINE void prefetch_clear(prefetcher *ahead) {
     ahead->count = 0;
-    ahead->current = 0;
-    ahead->lines = 0;
-    ahead->lines_a_step = 0;
+    ahead->done = 0;
+    ahead->due = 0;
+    ahead->pace = 0;
 }
 
-DF_INLINE void prefetch_add(prefetcher *ahead, const void *start, int64_t bytes) {
-    if (ahead->count < PREFETCH_RANGES) {
-        const char *line = (const char *)start - (uintptr_t)start % LINE_BYTES;
-        const byte_range range = {line, (const char *)start + bytes};
-        ahead->ranges[ahead->count++] = range;
-        ahead->lines += (int32_t)((range.end - line + LINE_BYTES - 1) / LINE_BYTES);
+/* Lists equal parts of the bytes in turns: memory serves several streams faster than one. */
+DF_INLINE void prefetch_add_streams(prefetcher *ahead, const void *start, int32_t bytes,
+                                    const int32_t streams) {
+    const int32_t offset = (int32_t)((uintptr_t)start % LINE_BYTES);
+    const int32_t length = df_ceil_div(offset + bytes, streams * PIECE_BYTES);
+    if (ahead->count + length * streams > MOST_PIECES) {
+        return;
     }
+    const char **piece = ahead->pieces + ahead->count;
+    ahead->count += length * streams;
+    for (int64_t i = 0; i < length; i++) {
+        for (int64_t stream = 0; stream < streams; stream++) {
+            *piece++ = (const char *)start + (stream * length + i) * PIECE_BYTES;
+        }
+    }
+}
+
+DF_INLINE void prefetch_add(prefetcher *ahead, const void *start, int32_t bytes) {
+    prefetch_add_streams(ahead, start, bytes, 1);
 }
 
 /* Columns far apart are left to the processor. */
 DF_INLINE void prefetch_add_row(prefetcher *ahead, df_tensor row, int32_t columns) {
     if (row.data && row.column_bytes <= 16) {
-        prefetch_add(ahead, row.data, (columns - 1) * row.column_bytes + 1);
+        prefetch_add(ahead, row.data, (columns - 1) * (int32_t)row.column_bytes + 1);
     }
 }
 
-/* The ranges will be done after this many calls of prefetch_step. */
-DF_INLINE void prefetch_spread(prefetcher *ahead, int32_t steps) {
-    ahead->lines_a_step = df_ceil_div(ahead->lines, steps);
+/* The list will be done when the steps add up to this much work. */
+DF_INLINE void prefetch_spread(prefetcher *ahead, int32_t work) {
+    ahead->pace = df_ceil_div(ahead->count << PACE_BITS, work);
 }
 
-DF_INLINE void prefetch_step(prefetcher *ahead) {
-    int32_t left = ahead->lines_a_step;
-    while (ahead->current < ahead->count) {
-        byte_range *range = &ahead->ranges[ahead->current];
-        const char *line = range->next;
-        for (; left > 0 && line < range->end; left--, line += LINE_BYTES) {
-            __builtin_prefetch(line, 0, 2);
+DF_INLINE void prefetch_step(prefetcher *ahead, int32_t work) {
+    ahead->due += work * ahead->pace;
+    const int32_t end = df_min(ahead->due >> PACE_BITS, ahead->count);
+    int32_t i = ahead->done;
+    for (; i < end; i++) {
+        for (int32_t line = 0; line < PIECE_BYTES; line += LINE_BYTES) {
+            __builtin_prefetch(ahead->pieces[i] + line, 0, 2);
         }
-        range->next = line;
-        if (left == 0) {
-            return;
-        }
-        ahead->current++;
     }
+    ahead->done = i;
 }
 
 #endif

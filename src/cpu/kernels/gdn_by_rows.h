@@ -1,0 +1,95 @@
+/* Sweeps with lanes along K, 16 rows at a time. They work on a [V][K] state where it lies, but add
+ * across lanes for every token: best for windows. */
+#ifndef DF_GDN_BY_ROWS_H
+#define DF_GDN_BY_ROWS_H
+
+#include "cpu/kernels/gdn_sweep.h"
+
+enum { MOST_ROWS_AT_ONCE = 4 };
+
+/* As many as leave the sums and deltas in registers. */
+DF_INLINE int32_t rows_at_once(const int kind) {
+    return VF_REGISTERS >= 32 || kind == SWEEP_LOOKS_AHEAD ? MOST_ROWS_AT_ONCE : 1;
+}
+
+/* `update` is a token of the tile or of a journal. */
+DF_INLINE void sweep_rows_of(const int kind, const int64_t key_size, head_tile *tile, int32_t t,
+                             df_entry update, state_move move) {
+    const int32_t n = rows_at_once(kind);
+    const float *q = kind & SWEEP_OUTPUTS ? tile->q + t * key_size : NULL;
+    const float *next_k = kind & SWEEP_LOOKS_AHEAD ? tile->k + (t + 1) * key_size : NULL;
+    const vf decay = vf_splat(kind & SWEEP_UPDATES ? *update.decay : 0.0F);
+    vf q_partials[VF_LANES];
+    vf k_partials[VF_LANES];
+#pragma GCC unroll 1
+    for (int32_t first = 0; first < VF_LANES; first += n) {
+        prefetch_step(&tile->ahead, n);
+        const float *from = move.from.data + first * move.from.stride;
+        float *to = move.to.data + first * move.to.stride;
+        vf q_sums[MOST_ROWS_AT_ONCE] = {0};
+        vf k_sums[MOST_ROWS_AT_ONCE] = {0};
+        vf delta[MOST_ROWS_AT_ONCE] = {0};
+        for (int32_t r = 0; kind & SWEEP_UPDATES && r < n; r++) {
+            delta[r] = vf_splat(update.delta[move.row + first + r]);
+        }
+        for (int64_t c = 0; c < key_size; c += VF_LANES) {
+            vf s[MOST_ROWS_AT_ONCE];
+            for (int32_t r = 0; r < n; r++) {
+                s[r] = vf_load(from + r * move.from.stride + c);
+                if (kind & SWEEP_UPDATES) {
+                    s[r] = gdn_update(s[r], decay, delta[r], vf_load(update.k + c));
+                }
+            }
+            for (int32_t r = 0; kind & SWEEP_OUTPUTS && r < n; r++) {
+                q_sums[r] = vf_fma(s[r], vf_load(q + c), q_sums[r]);
+            }
+            for (int32_t r = 0; kind & SWEEP_LOOKS_AHEAD && r < n; r++) {
+                k_sums[r] = vf_fma(s[r], vf_load(next_k + c), k_sums[r]);
+            }
+            for (int32_t r = 0; kind & SWEEP_STORES && r < n; r++) {
+                vf_store(to + r * move.to.stride + c, s[r]);
+            }
+        }
+        for (int32_t r = 0; r < n; r++) {
+            q_partials[first + r] = q_sums[r];
+            k_partials[first + r] = k_sums[r];
+        }
+    }
+    take_products(kind, tile, t, move.row, vf_sum_each(q_partials), vf_sum_each(k_partials));
+}
+
+DF_INLINE void sweep_rows_with(const int kind, head_tile *tile, int32_t t, df_entry update,
+                               state_move move) {
+    if (is_tuned(tile)) {
+        sweep_rows_of(kind, TUNED_KEY_SIZE, tile, t, update, move);
+    } else {
+        sweep_rows_of(kind, tile->key_size, tile, t, update, move);
+    }
+}
+
+static void sweep_rows(int kind, head_tile *tile, int32_t t, const state_move *move) {
+    if (kind == SWEEP_LOOKS_AHEAD) {
+        sweep_rows_with(SWEEP_LOOKS_AHEAD, tile, t, (df_entry){0}, *move);
+        return;
+    }
+    const df_entry update = {(float *)tile->k + t * tile->key_size, tile->v + t * tile->value_size,
+                             tile->decay + t};
+    if (kind == SWEEP_TRIAL) {
+        sweep_rows_with(SWEEP_TRIAL, tile, t, update, *move);
+    } else if (kind == SWEEP_LAST) {
+        sweep_rows_with(SWEEP_LAST, tile, t, update, *move);
+    } else {
+        sweep_rows_with(SWEEP_FULL, tile, t, update, *move);
+    }
+}
+
+/* Applies a journal entry, and may look ahead to the tile's first token. */
+static void replay_rows(df_entry entry, bool looks_ahead, head_tile *tile, const state_move *move) {
+    if (looks_ahead) {
+        sweep_rows_with(SWEEP_REPLAY | SWEEP_LOOKS_AHEAD, tile, -1, entry, *move);
+    } else {
+        sweep_rows_with(SWEEP_REPLAY, tile, -1, entry, *move);
+    }
+}
+
+#endif
