@@ -9,9 +9,7 @@ CMAKE_ARGS ?=
 VENV_PYTHON = $(abspath $(VENV))/bin/python
 SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.metal')
 TIDY = $(VENV)/bin/clang-tidy --quiet
-# clang-tidy comes without omp.h, so it borrows the compiler's.
-TIDY_INCLUDES = --extra-arg=-I$(CURDIR)/include \
-    --extra-arg=-idirafter$(shell $(CC) -print-file-name=include)
+TIDY_INCLUDES = --extra-arg=-I$(CURDIR)/include --extra-arg=-idirafter$(abspath $(BUILD))/lint
 CUDA_ROOT = $(patsubst %/bin/nvcc,%,$(shell command -v nvcc))
 # clang does not take nvcc's command lines.
 CUDA_TIDY_FLAGS = -x cuda --cuda-host-only --cuda-path=$(CUDA_ROOT) -nocudalib -std=c++17 \
@@ -43,9 +41,10 @@ test-sanitizers:
 	$(MAKE) build BUILD=$(BUILD)/sanitizers CMAKE_ARGS="-DDF_CUDA=OFF -DDF_SANITIZE=address,undefined"
 	ctest --test-dir $(BUILD)/sanitizers --output-on-failure
 
-# After `make test`, whose compile commands clang-tidy reads.
+# After `make test`, whose compile commands clang-tidy reads. It borrows the compiler's omp.h.
 lint: $(VENV)/installed
 	$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
+	mkdir -p $(BUILD)/lint && ln -sf $$($(CC) -print-file-name=include/omp.h) $(BUILD)/lint/
 	git ls-files '*.c' '*.cpp' ':!integrations' | \
 	    xargs -n 8 -P $(JOBS) $(TIDY) -p $(BUILD) $(TIDY_INCLUDES)
 ifneq ($(CUDA_ROOT),)
