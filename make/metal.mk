@@ -1,6 +1,7 @@
 # The Metal kernels on the emulator, and the checks of their source. `make test` runs these too.
+# This build leaves out CUDA, which takes minutes to compile.
 .PHONY: test-metal
 test-metal:
-	cmake -B $(BUILD) $(CMAKE_ARGS)
-	cmake --build $(BUILD) --parallel $(JOBS) --target metal_tests
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -R '^metal\.'
+	cmake -B $(BUILD)/metal -DDF_CUDA=OFF
+	cmake --build $(BUILD)/metal --parallel $(JOBS) --target metal_tests
+	ctest --test-dir $(BUILD)/metal --output-on-failure --no-tests=error -R '^metal\.'

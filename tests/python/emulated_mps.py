@@ -55,7 +55,7 @@ class Library:
     def __init__(self):
         path = next(BUILD.glob("libmetal_emulator.*"), None)
         if path is None:
-            pytest.skip("needs the emulator, which `make test-metal` builds")
+            pytest.skip("needs the emulator, which is built if there is a C++ compiler")
         self.emulator = ctypes.CDLL(str(path))
         self.emulator.emulate_dispatch.restype = ctypes.c_char_p
         self.emulator.emulator_has_kernel.restype = ctypes.c_bool
