@@ -5,7 +5,8 @@
  * - Strides count elements, not bytes. A stride of 0 means "packed". None may be negative.
  * - Tensors and index arrays live in the memory of the back end. Each pointer is aligned to its
  *   element; more alignment is never needed.
- * - Outputs may not overlap each other, the inputs or the workspace, unless a comment allows it.
+ * - Outputs, pools, cache memory and the workspace may not overlap each other or anything else that
+ *   the call reads. Tensors with the same row or slot stride may interleave.
  * - A call that returns an error has written nothing. df_last_error() names the argument.
  * - Calls do not allocate, print or abort. On a GPU they only enqueue work, so they can be captured
  *   in a graph. Calls from several threads are safe if each has its own workspace.

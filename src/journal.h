@@ -44,13 +44,16 @@ typedef struct df_pending {
     int32_t first, count;
 } df_pending;
 
+DF_INLINE df_pending df_pending_between(DF_LOCAL const df_job *job, int32_t applied, int32_t next) {
+    const int32_t capacity = job->journal.capacity;
+    df_pending pending = {applied, df_ring_wrap(next + capacity - applied, capacity)};
+    return pending;
+}
+
 DF_INLINE df_pending df_pending_of(DF_LOCAL const df_job *job, int32_t slot, int32_t head) {
     DF_GLOBAL const int32_t *cursors = df_cursors(job, slot);
-    const int32_t capacity = job->journal.capacity;
-    const int32_t first = cursors[job->journal.applied_offset + head];
-    df_pending pending = {first,
-                          df_ring_wrap(cursors[DF_CURSOR_NEXT] + capacity - first, capacity)};
-    return pending;
+    return df_pending_between(job, cursors[job->journal.applied_offset + head],
+                              cursors[DF_CURSOR_NEXT]);
 }
 
 /* Records that a head's stored state has every accepted token. */

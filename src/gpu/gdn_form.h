@@ -68,7 +68,7 @@ DF_KERNEL_FN void fix_window(DF_LOCAL df_job &job, DF_LOCAL df_window_geometry &
     job.batch.checkpoints = 0;
     if (job.journal.verifies) {
         geometry.moves_history = false;
-        geometry.states_are_aligned = geometry.states_are_packed = true;
+        geometry.states_are_aligned = geometry.states_are_packed = geometry.has_bulk_rows = true;
     } else {
         job.journal.cursors = nullptr;
         job.histories.ring_rows = DF_HISTORY_ROWS;

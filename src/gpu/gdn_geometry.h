@@ -12,10 +12,14 @@ enum {
     DF_RUN_TOKENS = 4, /* a warp takes this many through the pre stage at once */
     DF_GATE_HEADS = DF_WARP / DF_RUN_TOKENS,
     DF_PIECE = 128,                    /* and this many columns of v or y */
+    DF_BULK_GAP = 16,                  /* floats */
     DF_MOST_ROWS = 256,                /* of a state */
     DF_SPLIT_TOKENS = DF_WINDOW_WARPS, /* the longest window whose heads are split */
     DF_WINDOW_TOKENS = 16
 };
+
+/* The window kernel's longest run; with wide rows, more would not fit in registers. */
+#define DF_WINDOW_RUN_TOKENS(columns) ((columns) > DF_PIECE ? 2 : DF_RUN_TOKENS)
 
 /* How the state lies in registers: 4 threads a row, `chunks` times 4 columns a thread, and `rows`
  * rows a thread. The kernels that hold state are compiled for each line. The window kernel takes
@@ -52,8 +56,9 @@ typedef struct df_window_geometry {
     bool has_multiprocessor; /* no other block shares it */
     bool starts_early;       /* while the kernel before may still run */
     bool states_are_aligned, states_are_packed;
+    bool has_bulk_rows; /* see gdn_bulk_rows.h */
     /* Shared memory, in floats. q starts at 0. */
-    int32_t k_at, v_at, gates_at, old_k_at, old_delta_at, old_decay_at, mailbox_at;
+    int32_t k_at, v_at, gates_at, old_k_at, old_delta_at, old_decay_at, mailbox_at, bulk_at;
 } df_window_geometry;
 
 /* One pass of the prompt kernels over rows `begin` to `end` of the batch. */

@@ -76,7 +76,12 @@ static int64_t lay_out_window(const df_job *job, df_window_geometry *geometry) {
     geometry->v_at = 2 * geometry->k_at;
     geometry->old_k_at = geometry->v_at + members * geometry->tokens * job->value_size;
     geometry->old_delta_at = geometry->old_k_at + pending * columns;
-    geometry->mailbox_at = geometry->old_delta_at + members * pending * geometry->block_rows;
+    geometry->bulk_at = geometry->old_delta_at + members * pending * geometry->block_rows;
+    geometry->has_bulk_rows =
+        geometry->split_bits > 0 && geometry->states_are_aligned && geometry->states_are_packed;
+    const int32_t bulk_floats =
+        geometry->block_rows * job->key_size + DF_WINDOW_WARPS * DF_BULK_GAP;
+    geometry->mailbox_at = geometry->bulk_at + (geometry->has_bulk_rows ? bulk_floats : 0);
     geometry->gates_at = geometry->mailbox_at + 2;
     geometry->old_decay_at = geometry->gates_at + 2 * members * geometry->tokens;
     return (geometry->old_decay_at + members * pending) * (int64_t)sizeof(float);
@@ -94,14 +99,15 @@ static int32_t longest_window(const df_gpu *gpu, const df_job *job) {
                : DF_WINDOW_TOKENS / 2;
 }
 
-/* Into 2 or 4 blocks each, as long as every block has a multiprocessor to itself. */
+/* Into 4 blocks each if every block then has a multiprocessor, or else into 2 if all run at once.
+ */
 static void split_heads(const df_gpu *gpu, const df_job *job, df_window_geometry *geometry) {
     const int32_t most_rows = DF_WINDOW_WARPS * tilings[DF_TILING_128_THIN].warp_rows;
     const int32_t heads = job->batch.sequences * job->value_heads;
     for (int32_t bits = 2; bits > 0; bits--) {
         const int32_t rows = job->value_size >> bits;
         if (rows % 16 == 0 && rows <= most_rows && geometry->cluster << bits <= MAX_CLUSTER &&
-            heads << bits <= gpu->multiprocessors) {
+            heads << bits <= (bits == 1 ? 2 : 1) * gpu->multiprocessors) {
             geometry->split_bits = bits;
             geometry->block_rows = rows;
             geometry->cluster <<= bits;
@@ -117,8 +123,12 @@ static void share_out_heads(const df_gpu *gpu, const df_job *job, df_window_geom
     const int32_t heads = job->batch.sequences * job->value_heads;
     const int32_t fewest =
         !geometry->moves_history ? 1 : df_ceil_div(job->group, gpu->has_clusters ? MAX_CLUSTER : 1);
-    const int32_t wanted =
-        heads <= 2 * gpu->multiprocessors ? 1 : df_ceil_div(job->group, df_ceil_div(job->group, 4));
+    /* States that move a float at a time need many blocks in flight to keep memory busy. */
+    const bool needs_many = !geometry->states_are_aligned &&
+                            job->batch.sequences * job->key_heads > gpu->multiprocessors;
+    const int32_t wanted = heads <= 2 * gpu->multiprocessors || needs_many
+                               ? 1
+                               : df_ceil_div(job->group, df_ceil_div(job->group, 4));
     geometry->members = df_max(fewest, wanted);
     geometry->split_bits = 0;
     geometry->block_rows = job->value_size;
@@ -154,6 +164,18 @@ static int32_t window_form(const df_job *job) {
     return is_plain ? form : DF_FORM_ANY;
 }
 
+/* Whether each block should have a multiprocessor to itself. */
+static bool runs_best_alone(const df_gpu *gpu, const df_job *job,
+                            const df_window_geometry *geometry, int32_t blocks) {
+    /* A large cluster needs all its multiprocessors free in one part of the chip. */
+    const int32_t places =
+        geometry->cluster > 2 ? gpu->multiprocessors * 3 / 4 : gpu->multiprocessors;
+    /* Memory serves a large decode's reads and writes better with fewer blocks in flight. */
+    const bool decodes = geometry->members > 1 &&
+                         (!job->has_pre || (geometry->moves_history && geometry->tokens == 1));
+    return gpu->starts_early && (blocks <= places || decodes);
+}
+
 static df_status launch_window(const df_gpu *gpu, const df_job *job) {
     const df_job_batch *batch = &job->batch;
     const df_job_states *states = &job->states;
@@ -176,13 +198,11 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
     int32_t shared_bytes = (int32_t)lay_out_window(job, &geometry);
     /* The shortest runs that give no warp two, and leave the last ones free for the gates. */
     const int32_t runs = df_max((DF_WINDOW_WARPS - 1) / (DF_V + geometry.members), 1);
-    geometry.run_tokens = df_min(df_ceil_div(geometry.tokens, runs), DF_RUN_TOKENS);
+    const int32_t run_tokens = df_ceil_div(geometry.tokens, runs);
+    geometry.run_tokens = run_tokens <= 2 ? run_tokens : DF_WINDOW_RUN_TOKENS(job->key_size);
     const int32_t blocks = df_ceil_div(job->group, geometry.members) << geometry.split_bits;
-    /* Memory also serves a decode's reads and writes better with fewer blocks in flight. */
     geometry.has_multiprocessor =
-        gpu->starts_early && geometry.members > 1 &&
-        (blocks * job->key_heads * batch->sequences <= gpu->multiprocessors ||
-         (moves_history && geometry.tokens == 1));
+        runs_best_alone(gpu, job, &geometry, blocks * job->key_heads * batch->sequences);
     if (geometry.has_multiprocessor) {
         shared_bytes = without_company(gpu, shared_bytes);
     }
@@ -268,7 +288,7 @@ static df_status launch_scan(const df_gpu *gpu, const df_job *job, df_prompt_pas
     const int32_t blocks = df_ceil_div(job->value_size, rows);
     const int32_t token_bytes =
         2 * (2 * tilings[tiling].columns + rows + 2) * (int32_t)sizeof(float);
-    pass->stage_tokens = df_min(gpu->shared_bytes / token_bytes / 2 * 2, 16);
+    pass->stage_tokens = df_min(gpu->shared_bytes / token_bytes / 2 * 2, 32);
     pass->sequence_step =
         df_min(sequences, df_ceil_div(4 * gpu->multiprocessors, blocks * job->value_heads));
     int32_t shared_bytes = pass->stage_tokens * token_bytes;

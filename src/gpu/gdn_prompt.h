@@ -173,14 +173,18 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
 
     DF_KERNEL_FN void start_stage(int stage, int row, int count) const DF_LOCAL {
         const int thread_index = warp * DF_WARP + lane;
+        const int key_step = DF_PROMPT_WARPS * job.key_heads * job.key_size;
+        DF_GLOBAL const float *q = kept(feature(DF_Q, row + warp, key_head * job.key_size));
+        DF_GLOBAL const float *k = kept(feature(DF_K, row + warp, key_head * job.key_size));
+        int q_to = kept(staged(stage, 0) + warp * kColumns);
         DF_NO_UNROLL
         for (int t = warp; t < count; t += DF_PROMPT_WARPS) {
-            stage_key_row<CHUNKS>(shared + staged(stage, 0) + t * kColumns,
-                                  feature(DF_Q, row + t, key_head * job.key_size), job.key_size,
-                                  lane);
-            stage_key_row<CHUNKS>(shared + staged(stage, kColumns) + t * kColumns,
-                                  feature(DF_K, row + t, key_head * job.key_size), job.key_size,
-                                  lane);
+            const int k_to = q_to + kColumns * pass.stage_tokens;
+            stage_key_row<CHUNKS>(shared + q_to, q, job.key_size, lane);
+            stage_key_row<CHUNKS>(shared + k_to, k, job.key_size, lane);
+            q += key_step;
+            k += key_step;
+            q_to += DF_PROMPT_WARPS * kColumns;
         }
         DF_NO_UNROLL
         for (int at = 4 * thread_index; at < count * kRows; at += 4 * DF_PROMPT_WARPS * DF_WARP) {
@@ -227,8 +231,9 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
                     kept(feature(DF_V, sequence.begin + first,
                                  head * job.value_size + row + state.spoken_row(lane))),
                     job.value_heads * job.value_size};
-                state.template advance_through_stops<true>(job, sequence, walk, pooled, shared,
-                                                           tokens, first, next, lane, sink);
+                state.template advance_through_stops<true>(job, sequence, walk,
+                                                           DirectRows{job, pooled}, shared, tokens,
+                                                           first, next, lane, sink);
             }
             first = next;
         }

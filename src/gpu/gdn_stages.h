@@ -134,7 +134,7 @@ DF_KERNEL_FN void fetch_taps(int type, RawViews views, int lane,
     }
 }
 
-// `bits` starts as zeros. The history comes last, since a cache's cursor may still be on its way.
+// `bits` starts as zeros.
 template <int N, int TOKENS>
 DF_KERNEL_FN void fetch_run(DF_LOCAL const df_job &job, RawViews views, Run run, int lane,
                             DF_LOCAL RunBits<N, TOKENS> &bits) {
@@ -184,14 +184,14 @@ DF_KERNEL_FN void scale_run(DF_LOCAL const df_job &job, int input, int lane,
     }
 }
 
-// Makes q, k or v as the delta rule takes them, over zeros in `out`. With `appends`, the raw
-// inputs also go to the slot's ring, after its history.
+// Makes q, k or v as the delta rule takes them; rows past the run's end mean nothing. With
+// `appends`, the raw inputs also go to the slot's ring, after its history.
 template <int N, int TOKENS>
 DF_KERNEL_FN void prepare_run(DF_LOCAL const df_job &job, RawViews views, Run run, bool appends,
                               int lane, DF_LOCAL const RunBits<N, TOKENS> &bits,
                               DF_LOCAL float (&out)[TOKENS][N]) {
     float taps[N * DF_TAPS];
-    float x[DF_HISTORY_ROWS + TOKENS][N];
+    float x[DF_HISTORY_ROWS + TOKENS][N]; // token t's result replaces its oldest input
     widen_row(bits.taps, job.weights.conv.type, taps);
     DF_UNROLL
     for (int i = 0; i < DF_HISTORY_ROWS; i++) {
@@ -206,14 +206,21 @@ DF_KERNEL_FN void prepare_run(DF_LOCAL const df_job &job, RawViews views, Run ru
         DF_UNROLL
         for (int j = 0; j < N; j++) {
             DF_LOCAL const float *w = taps + DF_TAPS * j;
-            out[t][j] = !job.has_pre ? x[t + 3][j]
-                                     : vf_silu(gdn_convolve(w[0], w[1], w[2], w[3], x[t][j],
-                                                            x[t + 1][j], x[t + 2][j], x[t + 3][j]));
+            x[t][j] = !job.has_pre ? x[t + 3][j]
+                                   : vf_silu(gdn_convolve(w[0], w[1], w[2], w[3], x[t][j],
+                                                          x[t + 1][j], x[t + 2][j], x[t + 3][j]));
         }
         if (appends) {
             const df_tensor row = ring_row(views.ring, views.oldest, views.ring_rows,
                                            DF_HISTORY_ROWS + run.first + t);
             store_row_as(DF_TYPE_F32, row.data, views.size, lane, x[t + 3]);
+        }
+    }
+    DF_UNROLL
+    for (int t = 0; t < TOKENS; t++) {
+        DF_UNROLL
+        for (int j = 0; j < N; j++) {
+            out[t][j] = x[t][j];
         }
     }
     if (views.input != DF_V) {

@@ -4,6 +4,7 @@
 
 #include "gdn_maths.h"
 #include "gpu/elements.h"
+#include "sequence.h"
 
 namespace df {
 
@@ -11,7 +12,7 @@ namespace df {
 // partial sums 4 part + i of gdn_maths.h. Neighbouring lanes have the same part, because shared
 // memory serves such pairs at twice the rate.
 DF_KERNEL_FN int part_of(int lane) { return (lane >> 1) & 3; }
-DF_KERNEL_FN int row_of(int lane) { return (lane & 1) | ((lane >> 2) & 6); }
+DF_KERNEL_FN int row_of(int lane) { return (lane & 1) * 4 + (lane >> 3); }
 
 enum { kWarpRows = 8 }; // for each row that a thread has
 
@@ -282,10 +283,10 @@ template <int CHUNKS, int ROWS> struct State {
     }
 
     // Runs a sequence's tokens `done` to `limit - 1`, which are staged, and writes the state at the
-    // stops among them. `pooled` is where the rows are in slot 0.
-    template <bool READS_AHEAD, class Sink>
+    // stops among them, by rows.store(state, slot).
+    template <bool READS_AHEAD, class Rows, class Sink>
     DF_KERNEL_FN void advance_through_stops(DF_LOCAL const df_job &job, df_sequence sequence,
-                                            DF_LOCAL df_stop_walk &walk, StoredRows pooled,
+                                            DF_LOCAL df_stop_walk &walk, DF_LOCAL const Rows &rows,
                                             DF_SHARED const float *shared, StagedTokens tokens,
                                             int done, int limit, int lane, Sink sink) DF_LOCAL {
         DF_NO_UNROLL
@@ -299,8 +300,18 @@ template <int CHUNKS, int ROWS> struct State {
             if (stop.slot < 0) {
                 return;
             }
-            store(in_slot(job, pooled, stop.slot), job.key_size);
+            rows.store(*this, stop.slot);
         }
+    }
+};
+
+// A warp's rows of a head, stored straight from registers.
+struct DirectRows {
+    DF_LOCAL const df_job &job;
+    StoredRows pooled;
+
+    template <class State> DF_KERNEL_FN void store(DF_LOCAL State &state, int slot) const DF_LOCAL {
+        state.store(in_slot(job, pooled, slot), job.key_size);
     }
 };
 

@@ -1,47 +1,49 @@
-// The whole layer on sequences of up to 16 tokens, in one launch and with two block barriers:
-// all tokens are prepared at once, each warp runs its rows of the state, all are normalised at
-// once.
+// The whole layer on sequences of up to 16 tokens, in one launch and with no barrier per token: all
+// tokens are prepared at once, each warp runs its rows of the state, all are normalised at once.
 #pragma once
 
+#include "gpu/gdn_bulk_rows.h"
 #include "gpu/gdn_window_block.h"
 
 namespace df {
 
 enum { kGateWarp = 6 };
 
-// Warps 0 to 5 take q, k and v twice over, warp 6 the gates and warp 7 the journal. The state takes
-// longer to arrive than all of that, but anything asked for after it would wait behind it.
 template <int TOKENS, int CHUNKS>
-DF_KERNEL_FN void prepare_split_head(DF_LOCAL const WindowBlock<CHUNKS, 1> &block, StripViews strip,
-                                     StoredRows pooled, DF_LOCAL State<CHUNKS, 1> &state) {
-    DF_LOCAL const df_job &job = block.job;
-    const df_sequence sequence = block.sequence;
-    const RawViews views = raw_views(job, strip, sequence, block.oldest);
-    Run run = block.run_from(block.warp < 3 ? 0 : block.geometry.run_tokens);
-    const bool has_run = block.warp < kGateWarp && run.count > 0;
+DF_KERNEL_FN void prepare_run_of(DF_LOCAL const WindowBlock<CHUNKS, 1> &block,
+                                 DF_LOCAL const BulkRows<CHUNKS> &rows, StripViews strip, Run run) {
+    const RawViews views = raw_views(block.job, strip, block.sequence, block.oldest);
     RunBits<CHUNKS / 2, TOKENS> bits = {};
-    if (has_run) {
-        fetch_run(job, views, run, block.lane, bits);
-    } else if (block.warp == kGateWarp) {
-        // In registers that this warp has no other use for.
-        const GateBits gates =
-            fetch_gates(job, sequence.begin + block.gate_token(), block.head_of(0));
-        bits.taps[0] = gates.a;
-        bits.taps[1] = gates.b;
-        bits.taps[2] = gates.decay_weight;
-        bits.taps[3] = gates.dt_bias;
-    } else if (block.warp > kGateWarp) {
-        block.stage_pending(0, 1);
+    fetch_run(block.job, views, run, block.lane, bits);
+    rows.start_load(block.sequence);
+    block.stage_run(views, run, bits, block.staged(strip.input));
+}
+
+// Warps 0 to 5 take q, k and v twice over, warp 6 the gates and warp 7 the journal. The state takes
+// long to arrive and later loads wait behind it, so a warp asks for its rows after its inputs.
+template <int CHUNKS>
+DF_KERNEL_FN void prepare_split_head(DF_LOCAL const WindowBlock<CHUNKS, 1> &block,
+                                     DF_LOCAL const BulkRows<CHUNKS> &rows, StripViews strip) {
+    const int run_tokens = block.geometry.run_tokens;
+    const Run run = block.run_from(block.warp < 3 ? 0 : run_tokens);
+    if (block.warp == kGateWarp) {
+        const GateBits bits =
+            fetch_gates(block.job, block.sequence.begin + block.gate_token(), block.head_of(0));
+        rows.start_load(block.sequence);
+        block.stage_gates(0, bits);
+    } else if (block.warp > kGateWarp || run.count <= 0) {
+        rows.start_load(block.sequence);
+        if (block.warp > kGateWarp) {
+            block.stage_pending(0, 1);
+            wait_for_copies();
+        }
+    } else if (run_tokens == 1) {
+        prepare_run_of<1>(block, rows, strip, run);
+    } else if (run_tokens == 2) {
+        prepare_run_of<2>(block, rows, strip, run);
+    } else {
+        prepare_run_of<DF_RUN_TOKENS>(block, rows, strip, run);
     }
-    block_barrier();
-    state.load(in_initial_slot(job, pooled, sequence.slot), job.key_size,
-               sequence.fresh || block.warp * kWarpRows >= block.geometry.block_rows);
-    if (has_run) {
-        block.stage_run(views, run, bits, block.staged(strip.input));
-    } else if (block.warp == kGateWarp) {
-        block.stage_gates(0, {bits.taps[0], bits.taps[1], bits.taps[2], bits.taps[3]});
-    }
-    wait_for_copies();
 }
 
 // A small batch waits for one long chain of instructions. So each head is split over the blocks of
@@ -57,47 +59,45 @@ DF_KERNEL_FN void run_split_head(DF_LOCAL WindowBlock<CHUNKS, 1> &block, int ran
     const int row = warp * kWarpRows;
     const bool has_rows = row < geometry.block_rows;
     const int head = block.head_of(0);
-    const StoredRows pooled =
-        pooled_rows(job, geometry.states_are_aligned, head, block.first_row + row, lane);
+    const int token = DF_WINDOW_WARPS - 1 - warp;
+    const BulkRows<CHUNKS> rows = {job,  geometry, block.shared, head, block.first_row + row,
+                                   warp, lane};
     const StripViews strip =
         strip_views(job, block.strip_of(warp < 3 ? warp : df_min(warp - 3, DF_V)), lane);
+    const OutputViews output = output_views(job, head, block.first_row, geometry.block_rows, lane);
     DF_SHARED float *mailbox = block.shared + geometry.mailbox_at;
-    if (job.has_post && warp == 0 && lane == 0) {
+    if (job.has_post && token == 0 && lane == 0) {
         open_mailbox(mailbox);
     }
+    rows.open();
+    wait_after_setup();
     if (!block.open()) {
         return;
     }
     const df_sequence sequence = block.sequence;
+    block.read_cursors();
 
-    State<CHUNKS, 1> state;
-    if (geometry.run_tokens == 1) {
-        prepare_split_head<1>(block, strip, pooled, state);
-    } else if (geometry.run_tokens == 2) {
-        prepare_split_head<2>(block, strip, pooled, state);
-    } else {
-        prepare_split_head<DF_RUN_TOKENS>(block, strip, pooled, state);
-    }
-    const int token = DF_WINDOW_WARPS - 1 - warp;
-    const OutputViews output = output_views(job, head, block.first_row, geometry.block_rows, lane);
+    prepare_split_head(block, rows, strip);
     const PostBits<kValues> post_bits =
         fetch_post<kValues>(job, output, sequence.begin + df_min(token, sequence.length - 1), lane);
-    if (job.has_post && token == 0 && lane == 0) {
-        expect_mail(mailbox, sequence.length * (job.value_size - geometry.block_rows) * 4);
+
+    State<CHUNKS, 1> state;
+    if (has_rows) {
+        rows.load(sequence, state);
     }
     block_barrier();
     // Once the cluster has checked in, all of it has read the history and the cursors.
     cluster_check_in();
-
-    // The stores of a whole commit would hold up the outputs and the history, so they come last.
-    const bool stores_last = !job.journal.verifies && sequence.commit == sequence.length;
     if (has_rows) {
-        block.template run_rows<true>(state, pooled, 0, row, !stores_last);
+        block.template run_rows<true>(state, rows, 0, row);
     }
     block_barrier();
     cluster_wait();
 
     if (token < sequence.length) {
+        if (job.has_post && token == 0 && lane == 0) {
+            expect_mail(mailbox, sequence.length * (job.value_size - geometry.block_rows) * 4);
+        }
         // The norm needs all of a head's rows, so its blocks send each other theirs.
         DF_NO_UNROLL
         for (int other = 1; job.has_post && other < 1 << geometry.split_bits; other++) {
@@ -114,15 +114,13 @@ DF_KERNEL_FN void run_split_head(DF_LOCAL WindowBlock<CHUNKS, 1> &block, int ran
         }
         block.finish_token(output, factors, 0, token, block.first_row);
     }
-    if (geometry.moves_history && warp < 3 && (block.owns_keys || strip.input == DF_V)) {
+    if (geometry.moves_history && warp <= DF_V && (block.owns_keys || warp == DF_V)) {
         store_histories<CHUNKS / 2>(job, sequence, strip, lane);
-    }
-    if (stores_last && has_rows) {
-        state.store(in_slot(job, pooled, sequence.slot), job.key_size);
     }
     if (job.journal.verifies && warp == 0) {
         block.move_cursors();
     }
+    rows.close();
 }
 
 // Counts through pairs without a division: moves whole `inner`s from i to j, and returns j.
@@ -158,15 +156,12 @@ DF_KERNEL_FN void prepare_whole_heads(DF_LOCAL const WindowBlock<CHUNKS, ROWS> &
             const RawViews views =
                 raw_views(job, strip_views(job, piece_of(whole, column, kColumns), block.lane),
                           block.sequence, block.oldest);
-            RunBits<CHUNKS / 2, DF_RUN_TOKENS> bits = {};
+            RunBits<CHUNKS / 2, DF_WINDOW_RUN_TOKENS(16 * CHUNKS)> bits = {};
             fetch_run(job, views, tokens, block.lane, bits);
             block.stage_run(views, tokens, bits, block.staged(strip) + column);
         }
-        DF_NO_UNROLL
-        for (int t = tokens.first; job.has_post && strip >= DF_V && t < tokens.first + tokens.count;
-             t++) {
-            prefetch_row(df_tensor_at(job.z, block.sequence.begin + t, whole.column), whole.size,
-                         block.lane);
+        if (strip >= DF_V) {
+            block.prefetch_z(whole, tokens);
         }
     }
     wait_for_copies();
@@ -208,9 +203,11 @@ template <int CHUNKS, int ROWS>
 DF_KERNEL_FN void run_whole_heads(DF_LOCAL WindowBlock<CHUNKS, ROWS> &block) {
     DF_LOCAL const df_job &job = block.job;
     DF_LOCAL const df_window_geometry &geometry = block.geometry;
+    wait_for_earlier_kernels();
     if (!block.open()) {
         return;
     }
+    block.read_cursors();
     if (!geometry.starts_early && !block.sequence.fresh) {
         block.prefetch_state(block.sequence.slot, 0);
     }
@@ -233,7 +230,7 @@ DF_KERNEL_FN void run_whole_heads(DF_LOCAL WindowBlock<CHUNKS, ROWS> &block) {
                 !block.sequence.fresh) {
                 block.prefetch_state(block.sequence.slot, member + 1);
             }
-            block.template run_rows<false>(state, pooled, member, row, true);
+            block.template run_rows<false>(state, DirectRows{job, pooled}, member, row);
         }
     }
     block_barrier();
@@ -274,12 +271,15 @@ DF_KERNEL_FN void gdn_window(DF_LOCAL const df_job &job,
                                        place.x == 0,
                                        {},
                                        0,
+                                       0,
                                        {}};
     if (geometry.starts_early) {
         block.look_ahead();
     }
     run_block(block, geometry.cluster >> geometry.split_bits > 1 ? place.x : split);
-    block.close_padding();
+    if (!job.batch.has_no_indices) {
+        block.close_padding();
+    }
 }
 
 } // namespace df

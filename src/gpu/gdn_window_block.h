@@ -40,6 +40,8 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
 
     // Known after open().
     df_sequence sequence;
+    uint32_t cursor; // each of the first lanes has one
+    // Known after read_cursors().
     int oldest;
     df_pending pending; // the same for all heads of a layer
 
@@ -92,14 +94,21 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         }
     }
 
+    DF_KERNEL_FN void prefetch_z(df_strip values, Run tokens) const DF_LOCAL {
+        DF_NO_UNROLL
+        for (int t = tokens.first; job.has_post && t < tokens.first + tokens.count; t++) {
+            prefetch_row(df_tensor_at(job.z, sequence.begin + t, values.column), values.size, lane);
+        }
+    }
+
     DF_KERNEL_FN void prefetch_pending(int slot) const DF_LOCAL {
         DF_GLOBAL const int32_t *cursors = df_cursors(&job, slot);
-        const int capacity = job.journal.capacity;
-        const int first = peek(cursors + job.journal.applied_offset + head_of(0));
-        const int count = df_ring_wrap(peek(cursors + DF_CURSOR_NEXT) + capacity - first, capacity);
+        const df_pending guess =
+            df_pending_between(&job, peek(cursors + job.journal.applied_offset + head_of(0)),
+                               peek(cursors + DF_CURSOR_NEXT));
         DF_NO_UNROLL
-        for (int i = 0; i < df_min(count, job.journal.max_pending); i++) {
-            const df_entry entry = df_entry_at(&job, slot, first + i, key_head, head_of(0));
+        for (int i = 0; i < df_min(guess.count, job.journal.max_pending); i++) {
+            const df_entry entry = df_entry_at(&job, slot, guess.first + i, key_head, head_of(0));
             prefetch_row(df_f32_tensor(entry.k, 0), job.key_size, lane);
             prefetch_row(df_f32_tensor(entry.delta + first_row, 0), geometry.block_rows, lane);
             prefetch(entry.decay);
@@ -140,16 +149,31 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
 
     // Whether the block has a window to run.
     DF_KERNEL_FN bool open() DF_LOCAL {
-        wait_after_setup();
         sequence = checked_sequence(job.batch, index, lane);
         if (DF_RARELY(sequence.slot < 0 || sequence.length > geometry.tokens)) {
             return false;
         }
-        oldest = df_oldest_row(&job, sequence.slot);
-        if (job.journal.verifies) {
-            pending = df_pending_of(&job, sequence.slot, head_of(0));
+        if (job.journal.verifies || job.journal.cursors) {
+            const int word =
+                lane <= DF_CURSOR_OLDEST ? lane : job.journal.applied_offset + head_of(0);
+            load_bits_if(true, df_cursors(&job, sequence.slot) + word, 4, cursor);
         }
         return true;
+    }
+
+    DF_KERNEL_FN int cursor_in(int owner) const DF_LOCAL {
+        return int(f32_bits(shuffle_from(f32_from_bits(cursor), owner)));
+    }
+
+    // Apart from open(), so that other loads can start while the cursors are on their way.
+    DF_KERNEL_FN void read_cursors() DF_LOCAL {
+        if (job.journal.verifies || job.journal.cursors) {
+            oldest = cursor_in(DF_CURSOR_OLDEST);
+        }
+        if (job.journal.verifies) {
+            pending = df_pending_between(&job, cursor_in(DF_CURSOR_OLDEST + 1),
+                                         cursor_in(DF_CURSOR_NEXT));
+        }
     }
 
     DF_KERNEL_FN void zero_rows(int begin, int end) const DF_LOCAL {
@@ -241,7 +265,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
                                 DF_SHARED float *to) const DF_LOCAL {
         const bool is_key = views.input != DF_V;
         const bool appends = job.journal.verifies && (owns_keys || !is_key);
-        float x[TOKENS][kRunValues] = {};
+        float x[TOKENS][kRunValues];
         prepare_run(job, views, run, appends, lane, bits, x);
         const int stride = is_key ? kColumns : job.value_size;
         to += run.first * stride + lane;
@@ -285,11 +309,10 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         }
     }
 
-    // Replays the journal and runs the window. `row` counts from the block's first, and `commits`
-    // is false if the caller will store the state.
-    template <bool READS_AHEAD>
-    DF_KERNEL_FN void run_rows(DF_LOCAL State<CHUNKS, ROWS> &state, StoredRows pooled, int member,
-                               int row, bool commits) const DF_LOCAL {
+    // Replays the journal and runs the window. `row` counts from the block's first.
+    template <bool READS_AHEAD, class Rows>
+    DF_KERNEL_FN void run_rows(DF_LOCAL State<CHUNKS, ROWS> &state, DF_LOCAL const Rows &rows,
+                               int member, int row) const DF_LOCAL {
         DF_NO_UNROLL
         for (int i = 0; i < pending.count; i++) {
             state.replay(old_keys() + i * kColumns,
@@ -297,7 +320,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
                          lane);
         }
         if (writes_back()) {
-            state.store(in_slot(job, pooled, sequence.slot), job.key_size);
+            rows.store(state, sequence.slot);
         }
         DF_SHARED float *v = values(member, 0) + first_row + row;
         const int spoken = State<CHUNKS, ROWS>::spoken_row(lane);
@@ -308,9 +331,9 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         }
         const StagedTokens tokens = {0, geometry.k_at, int(v - shared), int(gates(member) - shared),
                                      job.value_size};
-        df_stop_walk walk = {sequence.first_checkpoint, commits && sequence.commit > 0};
-        state.template advance_through_stops<READS_AHEAD>(job, sequence, walk, pooled, shared,
-                                                          tokens, 0, sequence.length, lane, sink);
+        df_stop_walk walk = {sequence.first_checkpoint, sequence.commit > 0};
+        state.template advance_through_stops<READS_AHEAD>(job, sequence, walk, rows, shared, tokens,
+                                                          0, sequence.length, lane, sink);
     }
 
     // `first` is the views' first column within the head.

@@ -92,6 +92,35 @@ static void check_single_sequence(Check *check, df_gdn_shape shape, int32_t toke
     end_case(check);
 }
 
+/* Layers with states of their own, each gated by the y of the one just before it. */
+static void relay_calls(void *argument) {
+    for (const Placed *placed = argument; placed < (Placed *)argument + CHAINED_CALLS; placed++) {
+        require(df_gdn(&placed->context, &placed->args));
+    }
+}
+
+static void check_relay(Check *check, int32_t tokens) {
+    begin_case(check, "%d tokens, each layer reading the output of the last", tokens);
+    Placed placed[CHAINED_CALLS];
+    Outcome want[CHAINED_CALLS];
+    for (int32_t i = 0; i < CHAINED_CALLS; i++) {
+        Problem problem = random_problem(&check->random, headline_shape, DF_BF16, tokens, 1);
+        placed[i] = place_problem(check->device, &problem, &packed_layout);
+
+        if (i > 0) {
+            placed[i].args.io.z = placed[i - 1].args.io.y;
+            problem.inputs.z = want[i - 1].y;
+        }
+        want[i] = expected_outcome(check, &problem);
+    }
+    Recording recording = device_record(check->device, relay_calls, placed);
+    replay(&recording);
+    for (int32_t i = 0; i < CHAINED_CALLS; i++) {
+        expect_outcome(check, &placed[i], &want[i]);
+    }
+    end_case(check);
+}
+
 /* Two whole rounds, so that a verify comes straight after a commit. */
 enum { ROUNDS = 2 };
 
@@ -174,4 +203,6 @@ void check_graphs(Check *check) {
     check_single_sequence(check, headline_shape, 1);
     check_single_sequence(check, headline_shape, 4);
     check_single_sequence(check, headline_shape, 20);
+    check_relay(check, 1);
+    check_relay(check, 8);
 }

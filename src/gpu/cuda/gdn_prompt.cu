@@ -33,7 +33,7 @@ __global__ __launch_bounds__(kThreads) void histories(const __grid_constant__ df
 
 #define DF_SCAN_KERNEL(name, chunks, rows)                                                         \
     {"scan<" #chunks "," #rows ">", scan<chunks, rows>,                                            \
-     2 * 16 * (32 * ((chunks) + (rows)) + 2) * 4},
+     2 * 32 * (32 * ((chunks) + (rows)) + 2) * 4},
 Kernel scans[] = {DF_FOR_EACH_TILING(DF_SCAN_KERNEL)};
 
 // By form, then the wide one.

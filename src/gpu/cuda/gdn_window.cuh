@@ -21,8 +21,10 @@ __launch_bounds__(DF_WINDOW_WARPS *DF_WARP, FORM == DF_FORM_ANY ? 1 : 2) void wi
 }
 
 // With one head a block and a window of 8.
-constexpr int window_shared_bytes(int chunks, int form) noexcept {
-    return 4 * (8 * (32 * chunks + 128 + 2) + 2 + (form & DF_FORM_VERIFY ? 15 * (2 * 128 + 1) : 0));
+constexpr int window_shared_bytes(int chunks, int rows, int form) noexcept {
+    const int bulk_rows = chunks == 8 && rows == 1 ? 65 * 128 : 0;
+    return 4 * (bulk_rows + 8 * (32 * chunks + 128 + 2) + 2 +
+                (form & DF_FORM_VERIFY ? 15 * (2 * 128 + 1) : 0));
 }
 
 } // namespace df

@@ -5,8 +5,8 @@ namespace df {
 
 #define DF_TUNED_KERNELS(name, form)                                                               \
     {                                                                                              \
-        {"window<8,1> " name, window<8, 1, form>, window_shared_bytes(8, form)}, {                 \
-            "window<8,2> " name, window<8, 2, form>, window_shared_bytes(8, form)                  \
+        {"window<8,1> " name, window<8, 1, form>, window_shared_bytes(8, 1, form)}, {              \
+            "window<8,2> " name, window<8, 2, form>, window_shared_bytes(8, 2, form)               \
         }                                                                                          \
     }
 static Kernel kernels[][2] = {DF_TUNED_KERNELS("16-bit", DF_FORM_16_BIT),

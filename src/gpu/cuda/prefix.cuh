@@ -257,4 +257,36 @@ DF_KERNEL_FN void wait_for_mail([[maybe_unused]] float *mailbox) {
                 : "memory");
 }
 
+// Bulk copies, of aligned multiples of 16 bytes. A load is counted by a mailbox of this block.
+DF_KERNEL_FN void start_bulk_load_if([[maybe_unused]] bool condition,
+                                     [[maybe_unused]] float *shared,
+                                     [[maybe_unused]] const float *global,
+                                     [[maybe_unused]] int bytes, [[maybe_unused]] float *mailbox) {
+    DF_SM90_PTX(DF_PTX_IF("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
+                          "[%1], %3, [%4]")::"r"(shared_offset(shared)),
+                "l"(global), "r"(condition ? 1 : 0), "r"(bytes), "r"(shared_offset(mailbox))
+                : "memory");
+}
+
+// By each thread that has written what a bulk store will read, before they meet.
+DF_KERNEL_FN void publish_to_bulk_copies() {
+    DF_SM90_PTX("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+DF_KERNEL_FN void start_bulk_store_if([[maybe_unused]] bool condition,
+                                      [[maybe_unused]] float *global,
+                                      [[maybe_unused]] const float *shared,
+                                      [[maybe_unused]] int bytes) {
+    DF_SM90_PTX(
+        DF_PTX_IF(
+            "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %3") "cp.async.bulk.commit_"
+                                                                          "group;" ::"l"(global),
+        "r"(shared_offset(shared)), "r"(condition ? 1 : 0), "r"(bytes)
+        : "memory");
+}
+
+DF_KERNEL_FN void wait_for_bulk_stores_to_read() {
+    DF_SM90_PTX("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 } // namespace df

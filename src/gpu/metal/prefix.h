@@ -139,5 +139,10 @@ DF_KERNEL_FN void open_mailbox(threadgroup float *) {}
 DF_KERNEL_FN void expect_mail(threadgroup float *, int) {}
 DF_KERNEL_FN void send_to_block_if(bool, threadgroup const float *, threadgroup float *, int) {}
 DF_KERNEL_FN void wait_for_mail(threadgroup float *) {}
+DF_KERNEL_FN void start_bulk_load_if(bool, threadgroup float *, device const float *, int,
+                                     threadgroup float *) {}
+DF_KERNEL_FN void publish_to_bulk_copies() {}
+DF_KERNEL_FN void start_bulk_store_if(bool, device float *, threadgroup const float *, int) {}
+DF_KERNEL_FN void wait_for_bulk_stores_to_read() {}
 
 } // namespace df

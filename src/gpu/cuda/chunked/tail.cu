@@ -51,7 +51,7 @@ struct Tail {
                                          DF_V * kStripFloats + row, kStrips * kStripFloats, kSize};
             df_stop_walk walk = df_walk_stops(&job.batch, sequence, first());
             state.advance_through_stops<false>(
-                job, sequence, walk, pooled_rows(job, false, head, row, lane),
+                job, sequence, walk, DirectRows{job, pooled_rows(job, false, head, row, lane)},
                 reinterpret_cast<const float *>(&staged), tokens, first(), sequence.length, lane,
                 Sink{staged.features[DF_V][0] + row + ExactState::spoken_row(lane)});
         }
@@ -80,7 +80,8 @@ struct Tail {
     }
 
     DF_KERNEL_FN void stage_run(int input, int token) const {
-        const df_strip strip = df_strip_of(&job, input, input == DF_V ? head : df_key_head(&job, head));
+        const df_strip strip =
+            df_strip_of(&job, input, input == DF_V ? head : df_key_head(&job, head));
         const Run run = {first() + token, df_min(count() - token, DF_RUN_TOKENS)};
         const RawViews views = raw_views(job, strip_views(job, strip, lane), sequence, 0);
         RunBits<kPieceValues, DF_RUN_TOKENS> bits = {};
