@@ -14,6 +14,9 @@ struct Place {
 DF_KERNEL_FN int lane_of(Place place) { return place.index & 31; }
 DF_KERNEL_FN int warp_of(Place place) { return warp_uniform(place.index >> 5) & 31; }
 
+// For offsets that are known to fit in 32 bits. A 64-bit product costs instructions and registers.
+DF_KERNEL_FN int offset32(int index, int stride) { return index * stride; }
+
 // Loading is in two steps, so that many loads can be in flight before the first is needed.
 DF_KERNEL_FN uint32_t fetch_bits(DF_GLOBAL const char *at, int type) {
     return type == DF_TYPE_F32 ? *reinterpret_cast<DF_GLOBAL const uint32_t *>(at)
@@ -100,8 +103,8 @@ DF_KERNEL_FN void store_row_as(int type, DF_GLOBAL char *at, int size, int lane,
                                DF_LOCAL const float (&x)[N]) {
     DF_UNROLL
     for (int j = 0; j < N; j++) {
-        store_bits_if(lane + 32 * j < size, at + 32 * j * df_type_bytes(type), df_type_bytes(type),
-                      narrow(x[j], type));
+        store_bits_if(lane + 32 * j < size, at + offset32(32 * j, df_type_bytes(type)),
+                      df_type_bytes(type), narrow(x[j], type));
     }
 }
 

@@ -45,7 +45,7 @@ template <int CHUNKS> struct BulkRows {
     DF_KERNEL_FN void start_load(df_sequence sequence) const DF_LOCAL {
         const bool starts = is_in_use() && !sequence.fresh && lane == 0;
         DF_GLOBAL const float *from =
-            df_initial_state_of(&job, sequence.slot, head) + row * job.key_size;
+            df_initial_state_of(&job, sequence.slot, head) + offset32(row, job.key_size);
         start_bulk_load_if(starts, place(0), from, half_floats() * 4, mailbox());
         start_bulk_load_if(starts, place(1), from + half_floats(), half_floats() * 4, mailbox());
     }
@@ -89,7 +89,7 @@ template <int CHUNKS> struct BulkRows {
         }
         publish_to_bulk_copies();
         warp_barrier();
-        DF_GLOBAL float *to = df_state_of(&job, slot, head) + row * job.key_size;
+        DF_GLOBAL float *to = df_state_of(&job, slot, head) + offset32(row, job.key_size);
         start_bulk_store_if(lane == 0, to, place(0), half_floats() * 4);
         start_bulk_store_if(lane == 0, to + half_floats(), place(1), half_floats() * 4);
     }

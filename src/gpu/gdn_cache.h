@@ -16,7 +16,7 @@ DF_KERNEL_FN void replay_head(DF_LOCAL const df_job &job, int slot, int head, df
         float4 s[4];
         DF_UNROLL
         for (int i = 0; i < 4; i++) {
-            s[i] = load_streaming(from + at + 4 * i);
+            s[i] = load_streaming(from + at + offset32(i, 4));
         }
         DF_NO_UNROLL
         for (int e = 0; e < pending.count; e++) {
@@ -34,7 +34,7 @@ DF_KERNEL_FN void replay_head(DF_LOCAL const df_job &job, int slot, int head, df
         }
         DF_UNROLL
         for (int i = 0; i < 4; i++) {
-            DF_GLOBAL float *quad = to + at + 4 * i;
+            DF_GLOBAL float *quad = to + at + offset32(i, 4);
             if (to == from) {
                 store_streaming(quad, s[i]);
             } else { // the caller's buffer may be misaligned
@@ -71,7 +71,7 @@ DF_KERNEL_FN void cache_transfer(DF_LOCAL const df_job &job, DF_LOCAL const df_t
                                  Place place) {
     wait_for_earlier_kernels();
     const int head_floats = job.value_size * job.key_size;
-    DF_GLOBAL float *plain = transfer.state + place.x * head_floats;
+    DF_GLOBAL float *plain = transfer.state + offset32(place.x, head_floats);
     if (transfer.imports) {
         for (int at = place.index; at < head_floats; at += kCacheThreads) {
             df_state_of(&job, transfer.slot, place.x)[at] = plain[at];
@@ -88,7 +88,7 @@ DF_KERNEL_FN void cache_transfer(DF_LOCAL const df_job &job, DF_LOCAL const df_t
     for (int row = 0; row < DF_HISTORY_ROWS; row++) {
         DF_GLOBAL float *cached = reinterpret_cast<DF_GLOBAL float *>(
             df_history_row(&job, transfer.slot, oldest, row, 0).data);
-        DF_GLOBAL float *outside = transfer.history + row * channels;
+        DF_GLOBAL float *outside = transfer.history + offset32(row, channels);
         for (int c = place.x * kCacheThreads + place.index; c < channels;
              c += job.value_heads * kCacheThreads) {
             (transfer.imports ? cached : outside)[c] = (transfer.imports ? outside : cached)[c];
@@ -106,11 +106,12 @@ DF_KERNEL_FN void cache_on_slots(DF_LOCAL const df_slots_job &job, Place place, 
         fault = df_listed_fault(&job, i);
     }
     fault = warp_max(fault);
-    if (place.index % DF_WARP == 0) {
-        faults[place.index / DF_WARP] = fault;
+    const uint32_t index = place.index;
+    if (index % DF_WARP == 0) {
+        faults[index / DF_WARP] = fault;
     }
     block_barrier();
-    fault = warp_max(faults[place.index % (DF_SLOTS_THREADS / DF_WARP)]);
+    fault = warp_max(faults[index % (DF_SLOTS_THREADS / DF_WARP)]);
     if (fault != 0) {
         if (place.x == 0 && place.index == 0) {
             *job.fault = fault;
@@ -132,8 +133,9 @@ DF_KERNEL_FN void cache_on_slots(DF_LOCAL const df_slots_job &job, Place place, 
         DF_GLOBAL float *to = reinterpret_cast<DF_GLOBAL float *>(df_slot_words(&job, slot));
         DF_GLOBAL const float *from =
             reinterpret_cast<DF_GLOBAL float *>(df_slot_words(&job, df_max(source, 0)));
-        for (int64_t at = 4 * (place.x * DF_SLOTS_THREADS + place.index); at < job.slot_stride;
-             at += 4 * blocks * DF_SLOTS_THREADS) {
+        const int first = 4 * (place.x * DF_SLOTS_THREADS + place.index);
+        const int step = 4 * blocks * DF_SLOTS_THREADS;
+        for (int64_t at = first; at < job.slot_stride; at += step) {
             store_streaming(to + at,
                             source < 0 ? make_float4(0, 0, 0, 0) : load_streaming(from + at));
         }

@@ -160,10 +160,8 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
     int key_head, head, first_row, rows;
 
     DF_KERNEL_FN DF_GLOBAL float *feature(int input, int row, int column) const DF_LOCAL {
-        return reinterpret_cast<DF_GLOBAL float *>(job.features[input].data +
-                                                   (row - pass.origin) *
-                                                       int32_t(job.features[input].row_bytes)) +
-               column;
+        const int row_at = (row - pass.origin) * int32_t(job.features[input].row_bytes);
+        return reinterpret_cast<DF_GLOBAL float *>(job.features[input].data + row_at) + column;
     }
 
     // A stage is [q | k | gates | v], each for all its tokens.
@@ -202,8 +200,8 @@ template <int CHUNKS, int ROWS> struct ScanBlock {
     }
 
     DF_KERNEL_FN StoredRows carried(DF_GLOBAL float *carry, int row) const DF_LOCAL {
-        return lane_rows({carry + head * job.value_size * job.key_size, job.key_size, 1, true}, row,
-                         lane);
+        const int head_at = head * job.value_size * job.key_size;
+        return lane_rows({carry + head_at, job.key_size, 1, true}, row, lane);
     }
 
     // Tokens `first` to `end - 1` of a live sequence.

@@ -130,7 +130,7 @@ DF_KERNEL_FN void fetch_taps(int type, RawViews views, int lane,
         const int channel = i / DF_TAPS * 32;
         const int bytes = df_type_bytes(type);
         load_bits_if(lane + channel < views.size,
-                     views.taps + (channel * DF_TAPS + i % DF_TAPS) * bytes, bytes, taps[i]);
+                     views.taps + offset32(channel * DF_TAPS + i % DF_TAPS, bytes), bytes, taps[i]);
     }
 }
 
@@ -355,14 +355,14 @@ DF_KERNEL_FN void store_prepared(DF_LOCAL const df_job &job, OutputViews views, 
     for (int j = 0; j < N; j++) {
         const bool is_column = lane + 32 * j < views.size;
         const float y = widen(narrow(unrounded[j], job.output.type), job.output.type);
-        store_global_if(is_column, values + 32 * j, y);
+        store_global_if(is_column, values + offset32(j, 32), y);
         DF_UNROLL
         for (int plane = 1; plane < DF_PREPARED_SUM_PLANE; plane++) {
             const uint32_t exponent = 127 - gdn_prepared_shift(plane, lane);
-            store_global_if(is_column, values + plane * job.plane_stride + 32 * j,
+            store_global_if(is_column, values + plane * job.plane_stride + offset32(j, 32),
                             y * f32_from_bits(exponent << 23));
         }
-        store_global_if(is_column && lane % 16 == 0, sums + 2 * j, half_warp_sum(y));
+        store_global_if(is_column && lane % 16 == 0, sums + offset32(j, 2), half_warp_sum(y));
     }
 }
 

@@ -107,7 +107,7 @@ template <int CHUNKS, int ROWS> struct State {
                 DF_UNROLL
                 for (int c = 0; c < CHUNKS; c++) {
                     if (16 * c < key_size) {
-                        move_quad<STORES>(at + r * row_step + 16 * c, s[r][c]);
+                        move_quad<STORES>(at + r * row_step + offset32(c, 16), s[r][c]);
                     }
                 }
             }
@@ -181,7 +181,7 @@ template <int CHUNKS, int ROWS> struct State {
         DF_UNROLL
         for (int c = 0; c < CHUNKS; c++) {
             float key[4];
-            load_quad(k + 16 * c + 4 * part_of(lane), key);
+            load_quad(k + offset32(c, 16) + offset32(part_of(lane), 4), key);
             update(c, decay, delta, key);
         }
     }
@@ -219,7 +219,7 @@ template <int CHUNKS, int ROWS> struct State {
                                         DF_LOCAL Token &token) {
         DF_UNROLL
         for (int c = 0; c < CHUNKS; c++) {
-            load_quad(shared + at.k + 16 * c, token.k[c]);
+            load_quad(shared + at.k + offset32(c, 16), token.k[c]);
         }
         load_scalars(shared, at, token);
     }
@@ -264,10 +264,10 @@ template <int CHUNKS, int ROWS> struct State {
             DF_UNROLL
             for (int c = 0; c < CHUNKS; c++) {
                 float q[4];
-                load_quad(shared + at.q + 16 * c, q);
+                load_quad(shared + at.q + offset32(c, 16), q);
                 update(c, token.decay, delta, token.k[c]);
                 if (READS_AHEAD) {
-                    load_quad(shared + next.k + 16 * c, token.k[c]);
+                    load_quad(shared + next.k + offset32(c, 16), token.k[c]);
                 }
                 add_products(c, q, q_partials);
             }

@@ -60,26 +60,27 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
     // Shared memory
 
     DF_KERNEL_FN DF_SHARED float *values(int member, int t) const DF_LOCAL {
-        return shared + geometry.v_at + (member * geometry.tokens + t) * job.value_size;
+        return shared + geometry.v_at + offset32(member * geometry.tokens + t, job.value_size);
     }
 
     DF_KERNEL_FN DF_SHARED float *staged(int strip) const DF_LOCAL {
-        return strip < DF_V ? shared + strip * geometry.k_at : values(strip - DF_V, 0) + first_row;
+        return strip < DF_V ? shared + offset32(strip, geometry.k_at)
+                            : values(strip - DF_V, 0) + first_row;
     }
 
     DF_KERNEL_FN DF_SHARED float *gates(int member) const DF_LOCAL {
-        return shared + geometry.gates_at + 2 * member * geometry.tokens;
+        return shared + geometry.gates_at + offset32(2 * member, geometry.tokens);
     }
 
     DF_KERNEL_FN DF_SHARED float *old_keys() const DF_LOCAL { return shared + geometry.old_k_at; }
 
     DF_KERNEL_FN DF_SHARED float *old_deltas(int member) const DF_LOCAL {
         return shared + geometry.old_delta_at +
-               member * job.journal.max_pending * geometry.block_rows;
+               offset32(member * job.journal.max_pending, geometry.block_rows);
     }
 
     DF_KERNEL_FN DF_SHARED float *old_decays(int member) const DF_LOCAL {
-        return shared + geometry.old_decay_at + member * job.journal.max_pending;
+        return shared + geometry.old_decay_at + offset32(member, job.journal.max_pending);
     }
 
     // Hints
@@ -276,7 +277,8 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
                 const bool is_column = lane + 32 * j < views.size;
                 const bool is_padding = is_key && job.key_size < kColumns && !is_column;
                 store_shared_if(t < run.count && (is_column || is_padding),
-                                to + t * stride + 32 * j, is_padding ? -0.0F : x[t][j]);
+                                to + offset32(t, stride) + offset32(j, 32),
+                                is_padding ? -0.0F : x[t][j]);
             }
         }
         if (appends && views.input == DF_K) {
@@ -286,8 +288,8 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
                 DF_GLOBAL float *key = keys + uint32_t(entry_offset(new_entry() + run.first + t));
                 DF_UNROLL
                 for (int j = 0; j < kRunValues; j++) {
-                    store_global_if(t < run.count && lane + 32 * j < job.key_size, key + 32 * j,
-                                    x[t][j]);
+                    store_global_if(t < run.count && lane + 32 * j < job.key_size,
+                                    key + offset32(j, 32), x[t][j]);
                 }
             }
         }
@@ -345,7 +347,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         DF_UNROLL
         for (int j = 0; j < DF_MOST_ROWS / DF_WARP; j++) {
             if (job.has_post && 32 * j < job.value_size) {
-                const float x = lane + 32 * j < job.value_size ? outputs[32 * j] : 0.0F;
+                const float x = lane + 32 * j < job.value_size ? outputs[offset32(j, 32)] : 0.0F;
                 squares = f32_fma(x, x, squares);
             }
         }

@@ -83,7 +83,7 @@ DF_KERNEL_FN int kept(int x) {
     return x;
 }
 
-#define DF_RARELY(condition) __builtin_expect(!!(condition), 0)
+#define DF_RARELY(condition) __builtin_expect(bool(condition), 0)
 
 // Warps
 
