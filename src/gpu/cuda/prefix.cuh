@@ -257,13 +257,19 @@ DF_KERNEL_FN void wait_for_mail([[maybe_unused]] float *mailbox) {
                 : "memory");
 }
 
+// On sm_120 a copy to the cluster's space becomes a slow call. The block's own needs CUDA 12.8.
+#if __CUDA_ARCH__ >= 1000
+#define DF_BULK_LOAD "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+#else
+#define DF_BULK_LOAD "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#endif
+
 // Bulk copies, of aligned multiples of 16 bytes. A load is counted by a mailbox of this block.
 DF_KERNEL_FN void start_bulk_load_if([[maybe_unused]] bool condition,
                                      [[maybe_unused]] float *shared,
                                      [[maybe_unused]] const float *global,
                                      [[maybe_unused]] int bytes, [[maybe_unused]] float *mailbox) {
-    DF_SM90_PTX(DF_PTX_IF("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
-                          "[%1], %3, [%4]")::"r"(shared_offset(shared)),
+    DF_SM90_PTX(DF_PTX_IF(DF_BULK_LOAD " [%0], [%1], %3, [%4]")::"r"(shared_offset(shared)),
                 "l"(global), "r"(condition ? 1 : 0), "r"(bytes), "r"(shared_offset(mailbox))
                 : "memory");
 }
