@@ -44,9 +44,7 @@ df_status run(const df_context *context, df_job *job) {
     job->fault = fault_word(context);
     DF_TRY(df_gpu_run_windows(&gpu, job));
     if (chunked::covers(context, *job)) {
-        DF_TRY(chunked::run(context, *job));
-        return job->has_pre ? df_gpu_store_histories(&gpu, job, DF_WINDOW_TOKENS + 1, DF_MAX_TOKENS)
-                            : DF_OK;
+        return chunked::run(context, *job);
     }
     return df_gpu_may_have_prompts(&gpu, job) ? df_gpu_run_prompts(&gpu, job) : DF_OK;
 }

@@ -53,7 +53,8 @@ constexpr size_t kWorkspaceBudget = size_t{192} << 20;
 
 // The most chunks that fit the budget, or one.
 int segment_capacity(const df_job &job) {
-    const int items = kMaxBlockItems * std::max(current_device().multiprocessors / 4, 1);
+    // This leaves a block of prepare half of its items for the time beside the scan.
+    const int items = kMaxBlockItems / 4 * current_device().multiprocessors;
     int chunks =
         std::clamp(std::min(chunk_count(job), items / team_count(job)), 1, kMaxSegmentChunks);
     while (chunks > 1 && segment_bytes(job, chunks) > kWorkspaceBudget) {
@@ -67,17 +68,34 @@ bool is_aligned(df_tensor tensor) {
            (reinterpret_cast<uintptr_t>(tensor.data) | tensor.row_bytes) % 16 == 0;
 }
 
-// Prepare leaves multiprocessors free for the scan when both can run at once. With a multiple of
-// the teams, a block keeps its convolution weights.
-int prepare_blocks(const df_context *context, const df_job &job, int chunks, int scan_blocks) {
-    const int all = current_device().multiprocessors;
-    const bool overlaps = uses_warp_groups(context) &&
-                          !(context->switches & DF_NO_DEPENDENT_LAUNCH) && 2 * scan_blocks <= all;
-    int blocks = overlaps ? all - scan_blocks : all;
-    if (blocks >= 4 * team_count(job)) {
-        blocks -= blocks % team_count(job);
+// Shares out a segment's items, and returns the blocks of prepare. Where the scan leaves
+// multiprocessors free, some blocks stay beside it and get the items that they can do in its time.
+int share_out_items(const df_context *context, const df_job &job, int pieces, Segment &segment) {
+    // As measured on an H100.
+    const int item_ns = 2900 + 950 * std::min(job.group, kTeamHeads);
+    const int chunk_ns = 1500;
+    // With a multiple of the teams, a block keeps its convolution weights.
+    const auto rounded = [&](int blocks) {
+        return blocks >= 2 * segment.teams ? blocks - blocks % segment.teams : blocks;
+    };
+    const int multiprocessors = current_device().multiprocessors;
+    const int items = segment.chunks * segment.teams;
+    const int blocks = std::min(rounded(multiprocessors), items);
+    const int spare = rounded(multiprocessors - 2 * pieces * job.value_heads);
+    const bool overlaps =
+        uses_warp_groups(context) && !(context->switches & DF_NO_DEPENDENT_LAUNCH);
+    segment.common_rounds = kMaxBlockItems;
+    segment.staying_blocks = 0;
+    if (!overlaps || spare < 2 || blocks % 2 != 0) {
+        return blocks;
     }
-    return std::min(blocks, chunks * team_count(job));
+    const int rounds_beside =
+        std::min(segment.chunks / pieces * chunk_ns / item_ns, kMaxBlockItems / 2);
+    segment.staying_blocks = spare - spare % 2;
+    // Two more rounds beside the scan cost less than one more before it.
+    const int left = items - (rounds_beside + 2) * segment.staying_blocks;
+    segment.common_rounds = std::max(df_ceil_div(left, blocks), 1);
+    return blocks;
 }
 
 } // namespace
@@ -95,7 +113,8 @@ size_t workspace_bytes(const df_context *context, const df_job &job) {
     }
     // The largest batch must ask for as much as any other, though its segments are shorter.
     const int chunks = std::min(chunk_count(job), kMaxSegmentChunks);
-    return std::max(std::min(segment_bytes(job, chunks), kWorkspaceBudget), segment_bytes(job, 1));
+    return std::max(std::min(segment_bytes(job, chunks), kWorkspaceBudget),
+                    segment_bytes(job, segment_capacity(job)));
 }
 
 df_status run(const df_context *context, const df_job &job) {
@@ -115,9 +134,8 @@ df_status run(const df_context *context, const df_job &job) {
                   df_ceil_div(waves * current_device().multiprocessors, job.value_heads)});
     for (; segment.first_chunk < total; segment.first_chunk += chunks) {
         segment.chunks = std::min(chunks, total - segment.first_chunk);
-        DF_TRY(
-            launch_prepare(context, job, segment,
-                           prepare_blocks(context, job, segment.chunks, pieces * job.value_heads)));
+        const int blocks = share_out_items(context, job, pieces, segment);
+        DF_TRY(launch_prepare(context, job, segment, blocks));
         DF_TRY(launch_scan(context, job, segment, pieces));
         if (may_have_tails(job)) {
             DF_TRY(launch_tails(context, job, segment, pieces));

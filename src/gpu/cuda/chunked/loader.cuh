@@ -5,72 +5,82 @@
 
 namespace df::chunked {
 
-// On Hopper one helper warp runs it, with bulk copies. Elsewhere they all share the copying.
+// On Hopper one warp of each block runs it, and sends half of each record to both blocks. Elsewhere
+// the value warps share the copying.
 template <class Variant> class Loader {
   public:
-    DF_KERNEL_FN Loader(const df_job &job, const Segment &segment, Pipeline<Variant> &pipeline,
-                        const Piece &piece, int head, uint32_t turn)
-        : job_(job), segment_(segment), pipeline_(pipeline), turn_(turn),
-          chunks_(warp_uniform(piece.chunks)),
-          item_(warp_uniform(piece.first_record * segment.teams + team_of(job, head))),
-          record_(warp_uniform(piece.first_record * job.value_heads + head)) {}
+    DF_KERNEL_FN Loader(const ScanBlock<Variant> &block, int warp) : block_(block), warp_(warp) {}
 
-    // Starts the copies of the chunks before `end`.
-    DF_KERNEL_FN void request_up_to(int end, int warp) {
-        DF_NO_UNROLL
-        for (; next_ < df_min(end, chunks_); next_++) {
-            const uint32_t turn = turn_ + next_;
-            if (turn >= Variant::kStages) {
-                wait_for_turn(pipeline_.stage_is_free, turn - Variant::kStages);
+    DF_KERNEL_FN void start(const Piece &piece) {
+        item_ = piece.first_record * block_.segment.teams + team_of(block_.job, block_.head);
+        record_ = piece.first_record * block_.job.value_heads + block_.head;
+        left_ = piece.chunks;
+        prepared_ = 0;
+    }
+
+    DF_KERNEL_FN void request_chunk() {
+        const KeyRecord &keys = block_.segment.keys[item_];
+        const HeadRecord &head = block_.segment.heads[record_];
+        Stage &stage = block_.pipeline.stages[turn_ % Variant::kStages];
+        Barrier &is_full = block_.pipeline.stage_is_full[turn_ % Variant::kStages];
+        if constexpr (Variant::kIsHopper) {
+            wait_until_prepared();
+            wait_until_free(block_.pipeline.stage_is_free, turn_);
+            if (elect_one()) {
+                is_full.arrive_expecting(sizeof(keys) + sizeof(head));
+                start_own_half(is_full, stage.keys, keys);
+                start_own_half(is_full, stage.head, head);
             }
-            Stage &stage = pipeline_.stages[turn % Variant::kStages];
-            Barrier &is_full = pipeline_.stage_is_full[turn % Variant::kStages];
-            if constexpr (Variant::kIsHopper) {
-                wait_until_prepared();
-                if (elect_one()) {
-                    is_full.arrive_expecting(sizeof(KeyRecord) + sizeof(HeadRecord));
-                    is_full.start_bulk_copy(&stage.keys, segment_.keys + item_, sizeof(KeyRecord));
-                    is_full.start_bulk_copy(&stage.head, segment_.heads + record_,
-                                            sizeof(HeadRecord));
-                }
-            } else {
-                start_copy(stage.keys, segment_.keys[item_], warp);
-                start_copy(stage.head, segment_.heads[record_], warp);
-                is_full.arrive_after_copies();
-            }
-            item_ += segment_.teams;
-            record_ += job_.value_heads;
+        } else {
+            wait_until_free(block_.pipeline.stage_is_free, turn_);
+            start_own_words(stage.keys, keys);
+            start_own_words(stage.head, head);
+            is_full.arrive_after_copies();
         }
+        item_ += block_.segment.teams;
+        record_ += block_.job.value_heads;
+        left_--;
+        turn_++;
     }
 
   private:
     // Reads the flags of 32 chunks at once, so that it seldom has to.
     DF_KERNEL_FN void wait_until_prepared() {
-        while (prepared_ <= next_) {
-            const bool is_ready = next_ + lane_index() < chunks_ &&
-                                  read_flag(segment_.ready + item_ + lane_index() * segment_.teams);
-            prepared_ = next_ + __clz(static_cast<int>(__brev(~__ballot_sync(~0U, is_ready))));
-            fence_async_units();
+        const Segment &segment = block_.segment;
+        while (prepared_ == 0) {
+            const bool is_ready =
+                lane_index() < left_ &&
+                read_flag(segment.ready + item_ + lane_index() * segment.teams) != 0;
+            prepared_ = __clz(static_cast<int>(__brev(~__ballot_sync(~0U, is_ready))));
+            fence_async_global();
         }
+        prepared_--;
     }
 
     template <class Record>
-    static DF_KERNEL_FN void start_copy(Record &shared, const Record &global, int warp) {
-        for (uint32_t word = 4 * (32 * warp + lane_index()); word < sizeof(Record) / sizeof(float);
-             word += 4 * 32 * Variant::kHelperWarps) {
+    DF_KERNEL_FN void start_own_half(Barrier &is_full, Record &shared, const Record &global) const {
+        constexpr int kBytes = sizeof(Record) / 2;
+        static_assert(kBytes % 16 == 0);
+        const int offset = block_.part * kBytes;
+        is_full.start_multicast(reinterpret_cast<char *>(&shared) + offset,
+                                reinterpret_cast<const char *>(&global) + offset, kBytes, 0b11);
+    }
+
+    template <class Record>
+    DF_KERNEL_FN void start_own_words(Record &shared, const Record &global) const {
+        for (uint32_t word = 4 * (32 * warp_ + lane_index()); word < sizeof(Record) / sizeof(float);
+             word += 4 * 32 * kValueWarps) {
             start_copy_16(reinterpret_cast<float *>(&shared) + word,
                           reinterpret_cast<const float *>(&global) + word);
         }
     }
 
-    const df_job &job_;
-    const Segment &segment_;
-    Pipeline<Variant> &pipeline_;
-    uint32_t turn_; // of the piece's first chunk
-    int chunks_;
-    int item_, record_; // where the next chunk's records are
-    int next_ = 0;
-    int prepared_ = 0; // chunks that are known to be
+    const ScanBlock<Variant> &block_;
+    int warp_;
+    uint32_t turn_ = 0;
+    int item_ = 0, record_ = 0; // where the next chunk's records are
+    int left_ = 0;              // of the piece's chunks
+    int prepared_ = 0;          // how many of those are known to be
 };
 
 } // namespace df::chunked

@@ -1,113 +1,218 @@
-// The gated norm, from a token tile to y. A warp takes 8 tokens, and four lanes share a token, each
-// with every fourth run of 8 channels.
+// The output warps of a scan block: o from the token tiles, through the gated norm, to y.
 #pragma once
 
-#include "gpu/cuda/chunked/rows.cuh"
-#include "gpu/cuda/tile/barriers.cuh"
+#include "gpu/cuda/chunked/pipeline.cuh"
 
 namespace df::chunked {
 
-constexpr int kRunChannels = 8;
-constexpr int kLaneRuns = kSize / kRunChannels / 4;
+// A warp takes 8 tokens in a pass. Four lanes share a token, each with every fourth run of
+// channels.
+template <class Element, class Variant> class Outputs {
+  public:
+    DF_KERNEL_FN Outputs(const ScanBlock<Variant> &block, int warp)
+        : block_(block), warp_(warp), lane_(held(lane_index()) % 32),
+          // Tokens 4 apart go side by side, which puts their reads of a tile in different banks.
+          first_row_(held(kWarpTokens * kPasses * warp + lane_ / 8 + lane_ / 4 % 2 * 4)) {}
 
-// Tokens 4 apart go side by side, which puts their reads of a tile in different banks.
-DF_KERNEL_FN int output_token() { return lane_index() / 8 + lane_index() / 4 % 2 * 4; }
-DF_KERNEL_FN int output_channel(int run) { return kRunChannels * (4 * run + lane_index() % 4); }
-
-struct alignas(16) ChannelRun {
-    uint32_t pair[kRunChannels / 2];
-};
-
-struct alignas(16) RunFactors {
-    float2 pair[kRunChannels / 2];
-};
-
-// The norm's multipliers.
-struct Multipliers {
-    RunFactors run[kSize / kRunChannels];
-
-    // By one warp.
-    DF_KERNEL_FN void load(const df_job &job) {
+    // By one warp, before the block starts.
+    static DF_KERNEL_FN void load_weights(const ScanBlock<Variant> &block) {
+        const df_job &job = block.job;
         Channels weights;
         load_floats(weights.value, job.weights.norm, lane_channel(),
                     job.has_post && lane_channel() < job.value_size);
         DF_UNROLL
         for (int c = 0; c < kLaneChannels; c++) {
-            reinterpret_cast<float *>(run)[lane_channel() + c] =
+            block.pipeline.multipliers[lane_channel() + c] =
                 weights.value[c] + (job.weights.norm_adds_one ? 1.0F : 0.0F);
         }
     }
-};
 
-// A warp's z on its way in, or its y on the way to rows that are not aligned. Each lane has a
-// column of it to itself, and holds a pointer to the top of that.
-using RunBuffer = ChannelRun[kLaneRuns][32];
-
-// Calls action(buffered element, its channel's distance from the lane's first) on a lane's column.
-template <class Action>
-DF_KERNEL_FN void for_each_element(ChannelRun *column, int size, Action action) {
-    asm volatile("" ::: "memory"); // the buffer changes type
-    DF_NO_UNROLL
-    for (int run = 0; run < kLaneRuns && output_channel(run) < size; run++) {
-        DF_UNROLL
-        for (int i = 0; i < kRunChannels; i++) {
-            action(reinterpret_cast<uint16_t *>(column + 32 * run)[i], 4 * kRunChannels * run + i);
+    DF_KERNEL_FN void start(const Piece &piece) {
+        const int token = piece.first_token + static_cast<int>(first_row_);
+        z_ = block_.address(block_.job.z, piece.sequence.begin + token, first_channel());
+        y_ = block_.address(block_.job.output, piece.sequence.begin + token, first_channel());
+        z_rows_left_ = y_rows_left_ = end_of(piece) - token;
+        for (int i = 0; i < kBuffers; i++) {
+            fetch_gates(column(turn_ + i), 0);
         }
     }
-    asm volatile("" ::: "memory");
-}
 
-template <class Element, bool kIsSilu>
-DF_KERNEL_FN uint32_t gate_pair(float2 o, float2 multiplier, uint32_t packed_z) {
-    const float2 z = Element::unpack(packed_z);
-    const float2 gate = multiplier * float2{fast_sigmoid(z.x), fast_sigmoid(z.y)};
-    return Element::pack(kIsSilu ? o * gate * z : o * gate);
-}
-
-// Calls sink(run, y) for each of the lane's runs. `o` is the first of them in the tile.
-template <class Element, bool kIsSilu, class Sink>
-DF_KERNEL_FN void normalize_and_gate(const df_job &job, const ChannelRun *o,
-                                     const ChannelRun *z_column, const RunFactors *multipliers,
-                                     Sink sink) {
-    constexpr int kPairs = kRunChannels / 2;
-    float2 values[kLaneRuns][kPairs];
-    float squares[kLaneRuns];
-    DF_UNROLL
-    for (int run = 0; run < kLaneRuns; run++) {
-        const ChannelRun packed = o[4 * run];
-        squares[run] = 0;
-        DF_UNROLL
-        for (int i = 0; i < kPairs; i++) {
-            const float2 value = values[run][i] = Element::unpack(packed.pair[i]);
-            squares[run] = fmaf(value.y, value.y, fmaf(value.x, value.x, squares[run]));
-        }
-    }
-    float sum = (squares[0] + squares[1]) + (squares[2] + squares[3]);
-    sum += shuffle_xor(sum, 1);
-    sum += shuffle_xor(sum, 2);
-    const float scale = rsqrtf(fmaf(sum, job.inverse_value_size, job.weights.norm_eps));
-    // There are registers for this many runs. The barrier makes the compiler read the others again.
-    constexpr int kKeptRuns = 2;
-    warp_barrier();
-    DF_UNROLL
-    for (int run = 0; run < kLaneRuns; run++) {
-        const ChannelRun z = z_column[32 * run];
-        const RunFactors factors = multipliers[4 * run];
-        if (run >= kKeptRuns) {
-            const ChannelRun packed = o[4 * run];
+    DF_KERNEL_FN void take_chunk() {
+        Pipeline<Variant> &pipeline = block_.pipeline;
+        wait_for_turn(pipeline.has_outputs, turn_);
+        DF_NO_UNROLL
+        for (int pass = 0; pass < kPasses; pass++) {
+            const auto &row =
+                pipeline.tiles[turn_ % Variant::kTiles].row[first_row_ + kWarpTokens * pass];
+            ChannelRun runs[kRuns];
             DF_UNROLL
-            for (int i = 0; i < kPairs; i++) {
-                values[run][i] = Element::unpack(packed.pair[i]);
+            for (int run = 0; run < kRuns; run++) {
+                runs[run] = reinterpret_cast<const ChannelRun *>(row)[4 * run + lane_ % 4];
+            }
+            if (block_.job.has_post) {
+                normalize_and_gate(runs);
+            }
+            store(runs, pass);
+            fetch_gates(column(turn_), (pass + 1) % kPasses);
+        }
+        end_turn(pipeline.tile_is_free, turn_, lane_);
+        turn_++;
+    }
+
+  private:
+    static constexpr int kPasses = kChunk / kWarpTokens / Variant::kOutputWarps;
+    static constexpr int kRuns = Pipeline<Variant>::kLaneRuns;
+    static constexpr int kPairs = kRunChannels / 2;
+    static constexpr int kRunStride = 4 * kRunChannels;
+    static constexpr int kBuffers = Variant::kGateBuffers;
+    static_assert(kBuffers == 1 || kPasses == 1);
+
+    // The lane's, counted from the block's.
+    DF_KERNEL_FN int first_channel() const { return static_cast<int>(lane_ % 4 * kRunChannels); }
+
+    static DF_KERNEL_FN int rows_to_next(int pass) {
+        return pass + 1 < kPasses ? kWarpTokens : kChunk - (kPasses - 1) * kWarpTokens;
+    }
+
+    // The lane's own column of a buffer, for z on its way in, or for y on the way to rows that are
+    // not aligned.
+    DF_KERNEL_FN ChannelRun *column(uint32_t turn) const {
+        return &block_.pipeline.gates[warp_][turn % kBuffers][0][lane_];
+    }
+
+    // Calls action(element, its channel's distance from the lane's first) on a column.
+    template <class Action>
+    DF_KERNEL_FN void for_each_element(ChannelRun *column, Action action) const {
+        const int channels = block_.job.value_size - block_.first_channel() - first_channel();
+        asm volatile("" ::: "memory"); // the buffer changes type
+        DF_NO_UNROLL
+        for (int run = 0; run < kRuns && kRunStride * run < channels; run++) {
+            DF_UNROLL
+            for (int i = 0; i < kRunChannels; i++) {
+                action(reinterpret_cast<uint16_t *>(column + 32 * run)[i], kRunStride * run + i);
             }
         }
-        ChannelRun y;
-        DF_UNROLL
-        for (int i = 0; i < kPairs; i++) {
-            y.pair[i] =
-                gate_pair<Element, kIsSilu>(values[run][i] * scale, factors.pair[i], z.pair[i]);
-        }
-        sink(run, y);
+        asm volatile("" ::: "memory");
     }
-}
+
+    DF_KERNEL_FN void fetch_gates(ChannelRun *column, int pass) {
+        const df_job &job = block_.job;
+        if (job.has_post && z_rows_left_ > 0) {
+            if (block_.segment.gates_are_aligned) {
+                DF_UNROLL
+                for (int run = 0; run < kRuns; run++) {
+                    start_copy_16(reinterpret_cast<float *>(column + 32 * run),
+                                  reinterpret_cast<const float *>(z_ + 2 * kRunStride * run));
+                }
+            } else {
+                for_each_element(column, [&](uint16_t &element, int channel) {
+                    element =
+                        *reinterpret_cast<const uint16_t *>(z_ + channel * job.z.column_bytes);
+                });
+            }
+        }
+        commit_copies();
+        z_ += rows_to_next(pass) * job.z.row_bytes;
+        z_rows_left_ -= rows_to_next(pass);
+    }
+
+    DF_KERNEL_FN void store(const ChannelRun (&y)[kRuns], int pass) {
+        if (y_rows_left_ > 0) {
+            if (block_.segment.output_is_aligned) {
+                DF_UNROLL
+                for (int run = 0; run < kRuns; run++) {
+                    const uint32_t *pair = y[run].pair;
+                    __stcs(reinterpret_cast<uint4 *>(y_) + 4 * run,
+                           {pair[0], pair[1], pair[2], pair[3]});
+                }
+            } else {
+                DF_UNROLL
+                for (int run = 0; run < kRuns; run++) {
+                    column(turn_)[32 * run] = y[run];
+                }
+                for_each_element(column(turn_), [&](uint16_t element, int channel) {
+                    reinterpret_cast<uint16_t *>(y_)[channel] = element;
+                });
+            }
+        }
+        y_ += rows_to_next(pass) * block_.job.output.row_bytes;
+        y_rows_left_ -= rows_to_next(pass);
+    }
+
+    // The token's, over this block's channels. Where there is another block, it is sent there too.
+    DF_KERNEL_FN float share_sum_of_squares(const ChannelRun (&o)[kRuns]) const {
+        float2 sums = {};
+        DF_UNROLL
+        for (int i = 0; i < kRuns * kPairs; i++) {
+            const float2 x = Element::unpack(o[i / kPairs].pair[i % kPairs]);
+            sums = {fmaf(x.x, x.x, sums.x), fmaf(x.y, x.y, sums.y)};
+        }
+        float sum = sums.x + sums.y;
+        sum += shuffle_xor(sum, 1);
+        sum += shuffle_xor(sum, 2);
+        if constexpr (Variant::kParts > 1) {
+            Barrier &has_mail = block_.pipeline.has_mail[warp_][turn_ % 2];
+            if (lane_ % 4 == 0) {
+                has_mail.send_to_block(1 - block_.part, &mail(), sum);
+            }
+            if (lane_ == 0) {
+                has_mail.arrive_expecting(kWarpTokens * sizeof(float));
+            }
+        }
+        return sum;
+    }
+
+    DF_KERNEL_FN float &mail() const { return block_.pipeline.mail[warp_][turn_ % 2][lane_ / 4]; }
+
+    DF_KERNEL_FN float other_sum_of_squares() const {
+        if constexpr (Variant::kParts > 1) {
+            wait_for_turn(block_.pipeline.has_mail[warp_], turn_);
+            return mail();
+        } else {
+            return 0.0F;
+        }
+    }
+
+    DF_KERNEL_FN void normalize_and_gate(ChannelRun (&runs)[kRuns]) const {
+        const df_job &job = block_.job;
+        const float own_sum = share_sum_of_squares(runs);
+        wait_for_all_copies_but<kBuffers - 1>();
+        const auto *multipliers = reinterpret_cast<const float4 *>(
+            block_.pipeline.multipliers + block_.first_channel() + first_channel());
+        float2 gated[kRuns][kPairs];
+        DF_UNROLL
+        for (int run = 0; run < kRuns; run++) {
+            const ChannelRun gates = column(turn_)[32 * run];
+            DF_UNROLL
+            for (int i = 0; i < kPairs; i++) {
+                const float4 four = multipliers[kRunStride / 4 * run + i / 2];
+                const float2 z = Element::unpack(gates.pair[i]);
+                float2 &x = gated[run][i];
+                x = Element::unpack(runs[run].pair[i]) *
+                    (i % 2 ? float2{four.z, four.w} : float2{four.x, four.y}) *
+                    float2{fast_sigmoid(z.x), fast_sigmoid(z.y)};
+                if (job.weights.gate_is_silu) {
+                    x = x * z;
+                }
+            }
+        }
+        const float scale = rsqrtf(
+            fmaf(own_sum + other_sum_of_squares(), job.inverse_value_size, job.weights.norm_eps));
+        DF_UNROLL
+        for (int i = 0; i < kRuns * kPairs; i++) {
+            runs[i / kPairs].pair[i % kPairs] =
+                Element::pack(gated[i / kPairs][i % kPairs] * scale);
+        }
+    }
+
+    const ScanBlock<Variant> &block_;
+    int warp_;
+    uint32_t lane_;
+    uint32_t first_row_; // the lane's, in a tile
+    uint32_t turn_ = 0;
+    // The lane's next place in each, and the piece's rows from there on.
+    char *z_ = nullptr, *y_ = nullptr;
+    int z_rows_left_ = 0, y_rows_left_ = 0;
+};
 
 } // namespace df::chunked

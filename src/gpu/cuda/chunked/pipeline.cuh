@@ -1,99 +1,115 @@
 // The shape of a scan block: its warps, its buffers and the barriers between them.
 //
-// Eight scan warps hold the state. Helper warps bring each chunk's records into a stage, put its
-// values into a token tile, and later take the outputs that the scan warps leave in the same tile.
-// A block counts the chunks that it has seen in `turn`, which picks the buffers and phases.
+// A chunk's records come into a stage. Value warps put its v into a token tile, the scan warps,
+// which hold the state, replace that by o, and output warps take it from there. Each warp counts
+// the chunks that it has seen in `turn`, which picks the buffers and the barriers' phases.
 #pragma once
 
-#include "gpu/cuda/chunked/outputs.cuh"
+#include "gpu/cuda/chunked/rows.cuh"
 #include "gpu/cuda/tile/barriers.cuh"
 #include "gpu/cuda/tile/products.cuh"
 
 namespace df::chunked {
 
-constexpr int kScanWarps = kSizeBlocks;
-constexpr int kTiles = 2;
+constexpr int kValueWarps = 4;
+constexpr int kValueWarpTokens = kChunk / kValueWarps;
 
+// A cluster of two blocks shares a head's rows, and each job has its own warps.
 struct Hopper {
     using Engine = GroupEngine;
     static constexpr bool kIsHopper = true;
+    static constexpr int kParts = 2;
+    static constexpr int kWidth = kSize / kParts;
+    static constexpr int kScanWarps = kWidth / kBlock;
+    static constexpr int kOutputWarps = 8;
+    static constexpr int kWarps = kScanWarps + kValueWarps + kOutputWarps + 4; // one of these loads
     static constexpr int kStages = 3;
-    static constexpr int kHelperWarps = 8;
-    static constexpr int kScanRegisters = 176;
-    static constexpr int kHelperRegisters = 256 - kScanRegisters;
+    static constexpr int kTiles = 4;
+    static constexpr int kValueBuffers = 2; // of each warp, to fetch ahead into
+    static constexpr int kGateBuffers = 2;
 };
 
-// Fits the 99 KB of shared memory that a block may have on sm_86, sm_89 and sm_120.
+// One block has a head, and four of its warps load and do both element-wise jobs. It fits the
+// shared memory of every supported GPU.
 struct Portable {
     using Engine = WarpEngine;
     static constexpr bool kIsHopper = false;
+    static constexpr int kParts = 1;
+    static constexpr int kWidth = kSize;
+    static constexpr int kScanWarps = kWidth / kBlock;
+    static constexpr int kOutputWarps = kValueWarps;
+    static constexpr int kWarps = kScanWarps + kValueWarps;
     static constexpr int kStages = 1;
-    static constexpr int kHelperWarps = 4;
+    static constexpr int kTiles = 2;
+    static constexpr int kValueBuffers = 0;
+    static constexpr int kGateBuffers = 1;
 };
-
-template <class Variant> constexpr int kScanThreads = 32 * (kScanWarps + Variant::kHelperWarps);
 
 struct Stage {
     KeyRecord keys;
     HeadRecord head;
 };
 
+constexpr int kRunChannels = 8;
+
+struct alignas(16) ChannelRun {
+    uint32_t pair[kRunChannels / 2];
+};
+
 // The padding spreads eight rows over all banks.
-struct alignas(16) TokenTile {
-    uint16_t row[kChunk][kSize + 8];
-};
-
-// One warp's raw rows of a head of kSize, on their way in.
-class RawBuffer {
-  public:
-    // Each half of the warp copies every other row, and `from` is this lane's part of its first.
-    DF_KERNEL_FN void start_filling(const char *from, int64_t row_bytes, int lane) {
-        DF_UNROLL
-        for (int i = 0; i < kRows; i += 2, from += 2 * row_bytes) {
-            if (i + 1 < kRows || lane < 16) {
-                start_copy_16(reinterpret_cast<float *>(rows_[i]) + 4 * lane,
-                              reinterpret_cast<const float *>(from));
-            }
-        }
-    }
-
-    DF_KERNEL_FN RawRows get(int lane) const {
-        RawRows raw;
-        DF_UNROLL
-        for (int i = 0; i < kRows; i++) {
-            raw.row[i] = rows_[i][lane];
-        }
-        return raw;
-    }
-
-  private:
-    static constexpr int kRows = DF_HISTORY_ROWS + kWarpTokens;
-    alignas(16) Packed rows_[kRows][32];
-};
+template <int kWidth> struct alignas(16) TokenTile { uint16_t row[kChunk][kWidth + kRunChannels]; };
 
 template <class Variant> struct Pipeline {
+    static constexpr int kLaneRuns = Variant::kWidth / kRunChannels / 4;
+    using Tile = TokenTile<Variant::kWidth>;
+
     Stage stages[Variant::kStages];
-    TokenTile tiles[kTiles];
-    RunBuffer runs[Variant::kHelperWarps];
-    RawBuffer
-        raw[Variant::kIsHopper ? Variant::kHelperWarps : 1]; // only Hopper has the room to use them
+    Tile tiles[Variant::kTiles];
+    ChannelRun gates[Variant::kOutputWarps][Variant::kGateBuffers][kLaneRuns][32];
+    alignas(16) Packed
+        raw[Variant::kValueBuffers > 0 ? kValueWarps *Variant::kValueBuffers : 1][kRawRows][32];
     PerLane<Convolution> convolution;
-    Multipliers multipliers;
-    float to_stop[kScanWarps][kChunk]; // replaces to_end for a stop inside a chunk
+    alignas(16) float multipliers[kSize];       // of the gated norm
+    float to_stop[Variant::kScanWarps][kChunk]; // replaces to_end for a stop inside a chunk
+    // The other block's sums of squares.
+    float mail[Variant::kOutputWarps][2][kWarpTokens];
+
     Barrier stage_is_full[Variant::kStages], stage_is_free[Variant::kStages];
-    Barrier has_values[kTiles], has_outputs[kTiles];
+    Barrier has_values[Variant::kTiles], has_outputs[Variant::kTiles],
+        tile_is_free[Variant::kTiles];
+    Barrier has_mail[Variant::kOutputWarps][2];
 
-    DF_KERNEL_FN RawBuffer &raw_values(int warp) { return raw[Variant::kIsHopper ? warp : 0]; }
-
+    // By one warp.
     DF_KERNEL_FN void init_barriers() {
-        for (int i = 0; i < Variant::kStages; i++) {
-            stage_is_full[i].init(Variant::kIsHopper ? 1 : 32 * Variant::kHelperWarps);
-            stage_is_free[i].init(kScanWarps);
+        const int i = lane_index();
+        if (i < Variant::kStages) {
+            stage_is_full[i].init(Variant::kIsHopper ? 1 : 32 * kValueWarps);
+            stage_is_free[i].init(Variant::kParts * Variant::kScanWarps);
         }
-        for (int i = 0; i < kTiles; i++) {
-            has_values[i].init(Variant::kHelperWarps);
-            has_outputs[i].init(kScanWarps);
+        if (i < Variant::kTiles) {
+            has_values[i].init(kValueWarps);
+            has_outputs[i].init(Variant::kScanWarps);
+            tile_is_free[i].init(Variant::kOutputWarps);
         }
+        if (i < 2 * Variant::kOutputWarps) {
+            has_mail[i / 2][i % 2].init(1);
+        }
+    }
+};
+
+// What every job of a scan block works with.
+template <class Variant> struct ScanBlock {
+    const df_job &job;
+    const Segment &segment;
+    Pipeline<Variant> &pipeline;
+    int head, part;
+
+    DF_KERNEL_FN int first_channel() const { return part * Variant::kWidth; }
+
+    // A channel of this head, counted from the block's first.
+    DF_KERNEL_FN char *address(df_tensor tensor, int row, int channel) const {
+        return kept(
+            df_tensor_at(tensor, row, head * job.value_size + first_channel() + channel).data);
     }
 };
 
@@ -101,11 +117,21 @@ template <int kCount> DF_KERNEL_FN void wait_for_turn(Barrier (&ring)[kCount], u
     ring[turn % kCount].wait(turn / kCount);
 }
 
-// One arrival for the whole warp.
-template <int kCount> DF_KERNEL_FN void end_turn(Barrier (&ring)[kCount], uint32_t turn) {
+// Waits until the turn that had this turn's buffer is over.
+template <int kCount> DF_KERNEL_FN void wait_until_free(Barrier (&ring)[kCount], uint32_t turn) {
+    ring[turn % kCount].wait(turn / kCount + 1); // a new barrier counts as past an odd phase
+}
+
+// One arrival for the whole warp, in each of kBlocks blocks of the cluster or else in this one.
+template <int kBlocks = 1, int kCount>
+DF_KERNEL_FN void end_turn(Barrier (&ring)[kCount], uint32_t turn, uint32_t lane) {
     warp_barrier();
-    if (lane_index() == 0) {
-        ring[turn % kCount].arrive();
+    if (lane < kBlocks) {
+        if constexpr (kBlocks > 1) {
+            ring[turn % kCount].arrive_in_block(lane);
+        } else {
+            ring[turn % kCount].arrive();
+        }
     }
 }
 

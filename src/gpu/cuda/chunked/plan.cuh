@@ -81,9 +81,13 @@ class Plan {
   private:
     // Its index is -1 past the segment's end.
     DF_KERNEL_FN Item item_of_round(const df_job &job, const Segment &segment, int round) const {
-        const int index = static_cast<int>(blockIdx.x) + round * static_cast<int>(gridDim.x);
+        const int block = static_cast<int>(blockIdx.x);
+        const int common = df_min(round, segment.common_rounds);
+        const int index = common * static_cast<int>(gridDim.x) +
+                          (round - common) * segment.staying_blocks + block;
+        const bool has_left = round >= segment.common_rounds && block >= segment.staying_blocks;
         Item item = {-1, 0, 0, 0, -1, 0, 0};
-        if (round < 0 || index >= segment.chunks * segment.teams) {
+        if (round < 0 || has_left || index >= segment.chunks * segment.teams) {
             return item;
         }
         item.index = index;

@@ -71,10 +71,14 @@ template <class Element> struct Block {
         return df_strip_of(&job, strip == 0 ? DF_K : DF_Q, key_head);
     }
 
-    // Asks the L2 cache for a strip of a chunk that starts at `row`.
-    DF_KERNEL_FN void prefetch_strip(df_strip strip, int row, int end) const {
-        prefetch_rows(df_tensor_at(job.inputs[strip.input], 0, strip.column), strip.size, row,
-                      df_min(row + kChunk, end));
+    // Asks the L2 cache for a chunk that starts at `row`: a strip, and one of a and b.
+    DF_KERNEL_FN void prefetch_inputs(int key_head, int head, int side, int row, int end) const {
+        const df_strip strip = strip_of(key_head, side);
+        end = df_min(row + kChunk, end);
+        prefetch_rows(df_tensor_at(job.inputs[strip.input], 0, strip.column), strip.size, row, end);
+        for (row += lane_index(); row < end; row += 32) {
+            prefetch(df_tensor_at(job.inputs[DF_A + side], row, head).data);
+        }
     }
 
     // A guess that holds for one long prompt, made while the kernel before is still running.
@@ -84,11 +88,16 @@ template <class Element> struct Block {
         }
         const int chunk = segment.first_chunk + static_cast<int>(blockIdx.x / segment.teams);
         const int key_head = static_cast<int>(blockIdx.x % job.key_heads);
+        const int head = df_value_head(&job, key_head, 0);
+        prefetch_inputs(key_head, head, warp, df_min(chunk, job.batch.tokens / kChunk) * kChunk,
+                        job.batch.tokens);
         const df_strip strip = strip_of(key_head, warp);
-        const int row = df_min(chunk, job.batch.tokens / kChunk) * kChunk;
-        prefetch_strip(strip, row, job.batch.tokens);
         if (job.has_pre && lane_channel() < strip.size) {
             prefetch(df_tensor_at(job.weights.conv, strip.channel + lane_channel(), 0).data);
+        }
+        if (job.makes_decay) {
+            prefetch(
+                df_tensor_at(warp == 0 ? job.weights.decay : job.weights.dt_bias, 0, head).data);
         }
     }
 
@@ -124,10 +133,14 @@ template <class Element> struct Block {
                         record(item, member));
             return;
         }
-        const df_strip strip = strip_of(item.key_head, task);
-        prefetch_strip(strip, row, sequence.begin + sequence.length);
         if (changes_weights) {
-            shared.convolutions[task].set(Convolution::of(job, strip));
+            shared.convolutions[task].set(
+                Convolution::of(job, strip_of(item.key_head, task), lane_channel()));
+        }
+        if (const Item &later = *shared.plan.item_after(&item); later.heads > 0) {
+            const df_sequence &its = shared.plan.piece(later).sequence;
+            prefetch_inputs(later.key_head, later.first_head, task, its.begin + later.token,
+                            its.begin + its.length);
         }
     }
 
@@ -169,9 +182,9 @@ template <class Element> struct Block {
     DF_KERNEL_FN void write_key_rows(const Item &item, uint32_t task) const {
         const uint32_t key_row = kWarpTokens * task;
         const Piece &piece = shared.plan.piece(item);
-        const RawRows raw = load_raw<Element>(
-            job, piece.sequence, piece.oldest, strip_of(item.key_head, key_row / kChunk),
-            item.token + key_row % kChunk, segment.keys_are_aligned);
+        const RawRows raw = load_raw<Element>(job, piece, strip_of(item.key_head, key_row / kChunk),
+                                              item.token + key_row % kChunk, lane_channel(),
+                                              segment.keys_are_aligned);
         Channels x[kWarpTokens];
         convolve<Element>(job, shared.convolutions[key_row / kChunk], raw, lane_index(),
                           [&](int t, const Channels &values) { x[t] = values; });
@@ -204,8 +217,11 @@ Kernel f16_kernel("chunked_prepare_f16", prepare<F16>, kSharedBytes);
 
 df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment,
                          int blocks) {
+    // Blocks that leave in pairs make room for the scan's pairs.
     Kernel &kernel = job.inputs[DF_Q].type == DF_TYPE_BF16 ? bf16_kernel : f16_kernel;
-    return kernel.launch(context, {dim3(blocks), kThreads, kSharedBytes}, job, segment);
+    return kernel.launch(context,
+                         {dim3(blocks), kThreads, kSharedBytes, segment.staying_blocks > 0 ? 2 : 1},
+                         job, segment);
 }
 
 } // namespace df::chunked

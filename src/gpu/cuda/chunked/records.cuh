@@ -79,9 +79,15 @@ struct Piece {
     float *state_after; // for that tail or the next segment; NULL if the prompt ends here
 };
 
+DF_KERNEL_FN int end_of(const Piece &piece) {
+    return df_min(piece.first_token + kChunk * piece.chunks, piece.sequence.length);
+}
+
 // One round of the two kernels: chunks first_chunk on, as numbered by first_chunk_of.
 struct Segment {
     int first_chunk, chunks, teams;
+    // After this many items, most blocks of prepare leave their multiprocessors to the scan.
+    int common_rounds, staying_blocks;
     KeyRecord *keys;   // [chunk][team]
     HeadRecord *heads; // [chunk][value head]
     uint32_t *ready;   // [chunk][team]: not 0 once its records are written

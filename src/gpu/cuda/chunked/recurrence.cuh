@@ -8,16 +8,16 @@ namespace df::chunked {
 
 template <class Element, class Variant> class Recurrence {
   public:
-    DF_KERNEL_FN Recurrence(const df_job &job, Pipeline<Variant> &pipeline, int head, int warp)
-        : job(job), pipeline_(pipeline), head_(head), warp_(warp) {
-        const int lane = lane_index();
-        state_.first_row = kBlock * warp;
-        first_column_ = held(column_of_quarter(0));
-        first_tile_address_ = held(shared_offset(
-            &pipeline.tiles[0].row[lane % 8 + lane / 16 * 8][kBlock * warp + lane / 8 % 2 * 8]));
+    DF_KERNEL_FN Recurrence(const ScanBlock<Variant> &block, int warp)
+        : job(block.job), segment(block.segment), pipeline_(block.pipeline), head_(block.head),
+          warp_(warp), lane_(held(lane_index()) % 32), first_column_(held(column_of_quarter(0))),
+          first_tile_address_(held(shared_offset(
+              &pipeline_.tiles[0]
+                   .row[lane_ % 8 + lane_ / 16 * 8][kBlock * warp + lane_ / 8 % 2 * 8]))) {
+        state_.first_row = block.first_channel() + kBlock * warp;
     }
 
-    DF_KERNEL_FN void run(const Segment &segment, const Piece &piece) {
+    DF_KERNEL_FN void run(const Piece &piece) {
         const df_sequence &sequence = piece.sequence;
         state_.clear();
         if (piece.first_token > 0 || !sequence.fresh) {
@@ -25,7 +25,7 @@ template <class Element, class Variant> class Recurrence {
                                                    : initial_view(job, sequence.slot, head_));
         }
         int token = warp_uniform(piece.first_token);
-        const int end = warp_uniform(df_min(token + kChunk * piece.chunks, sequence.length));
+        const int end = warp_uniform(end_of(piece));
         df_stop_walk walk = df_walk_stops(&job.batch, sequence, token);
         for (;;) {
             df_stop stop = df_next_stop(&job.batch, sequence, &walk, end);
@@ -59,16 +59,29 @@ template <class Element, class Variant> class Recurrence {
 
   private:
     using Engine = typename Variant::Engine;
+    using Tile = typename Pipeline<Variant>::Tile;
 
     // Where this lane points ldmatrix and stmatrix for the warp's channels of 16 tokens.
     DF_KERNEL_FN uint32_t tile_address(int block) const {
-        return first_tile_address_ + turn_ % kTiles * sizeof(TokenTile) +
-               block * kBlock * sizeof(TokenTile::row[0]);
+        return first_tile_address_ + turn_ % Variant::kTiles * sizeof(Tile) +
+               block * kBlock * sizeof(Tile::row[0]);
     }
 
-    // The entries of a stage's vector for this lane's columns in quarter i % 4 of block i / 4.
-    DF_KERNEL_FN float2 factors(const float *by_token, int i) const {
-        return *reinterpret_cast<const float2 *>(by_token + first_column_ + i / 2 * 8);
+    // The entries of a vector for this lane's columns.
+    struct Factors {
+        float2 pair[2 * kChunkBlocks];
+
+        // For quarter i % 4 of block i / 4.
+        DF_KERNEL_FN float2 of(int i) const { return pair[i / 2]; }
+    };
+
+    DF_KERNEL_FN Factors factors(const float *by_token) const {
+        Factors factors;
+        DF_UNROLL
+        for (int i = 0; i < 2 * kChunkBlocks; i++) {
+            factors.pair[i] = *reinterpret_cast<const float2 *>(by_token + first_column_ + 8 * i);
+        }
+        return factors;
     }
 
     DF_KERNEL_FN const float *weights_to_stop(const HeadRecord &record, int tokens) {
@@ -114,6 +127,7 @@ template <class Element, class Variant> class Recurrence {
         const Stage &stage = pipeline_.stages[turn_ % Variant::kStages];
         const uint32_t keys = shared_offset(&stage.keys);
         wait_for_turn(pipeline_.stage_is_full, turn_);
+        wait_for_turn(pipeline_.has_values, turn_);
         const float *weights =
             is_rehearsal ? weights_to_stop(stage.head, tokens) : stage.head.to_end;
 
@@ -122,57 +136,62 @@ template <class Element, class Variant> class Recurrence {
         for (int n = 0; n < kSizeBlocks; n++) {
             rounded[n] = pack<Element>(state_.block[n]);
         }
-        // S K^T and S Q^T take turns, because both at once would leave the helpers no registers.
         Sums reads[kChunkBlocks];
+        Sums outputs[kChunkBlocks];
         Engine::begin(rounded);
         multiply_keys(reads, rounded, keys, 0);
-        wait_for_turn(pipeline_.has_values, turn_);
-        Engine::finish(reads);
-        Fragment residuals[kChunkBlocks];
+        multiply_keys(outputs, rounded, keys, kChunk);
+        Fragment residuals[kChunkBlocks]; // v, at first
         DF_UNROLL
         for (int n = 0; n < kChunkBlocks; n++) {
-            const Fragment values = load_transposed(tile_address(n));
+            residuals[n] = load_transposed(tile_address(n));
+        }
+        Factors decays = factors(stage.head.decay);
+        Engine::template finish<1>(reads);
+        DF_UNROLL
+        for (int n = 0; n < kChunkBlocks; n++) {
             DF_UNROLL
             for (int i = 0; i < 4; i++) {
-                const float2 decay = factors(stage.head.decay, 4 * n + i);
-                const float2 value = Element::unpack(values.word[i]);
+                const float2 decay = decays.of(4 * n + i);
+                const float2 value = Element::unpack(residuals[n].word[i]);
                 const float2 read = reads[n].pair[i];
                 residuals[n].word[i] = Element::pack(
                     {fmaf(-decay.x, read.x, value.x), fmaf(-decay.y, read.y, value.y)});
             }
         }
 
-        Sums outputs[kChunkBlocks];
-        Engine::begin(residuals);
-        multiply_keys(outputs, rounded, keys, kChunk);
-        const float decay = stage.head.decay[tokens - 1];
-        DF_UNROLL
-        for (int i = 0; i < 4 * kSizeBlocks; i++) {
-            state_.block[i / 4].pair[i % 4] = state_.block[i / 4].pair[i % 4] * decay;
-        }
-        Engine::pin(state_.block);
-        Engine::finish(outputs);
-        DF_UNROLL
-        for (int i = 0; i < 4 * kChunkBlocks; i++) {
-            outputs[i / 4].pair[i % 4] =
-                outputs[i / 4].pair[i % 4] * factors(stage.head.query_decay, i);
-        }
         Sums updates[kChunkBlocks];
-        Engine::begin(residuals, outputs);
+        Engine::begin(residuals);
         multiply_triangle(updates, residuals, shared_offset(stage.head.t), false);
         DF_UNROLL
         for (int n = 0; n < kChunkBlocks; n++) {
             Engine::template multiply<Element, 1>(
                 updates + n, residuals[n], BlockAt{shared_offset(stage.head.t_remainder), n}, true);
         }
+        Engine::commit();
+        const float decay = stage.head.decay[tokens - 1];
+        DF_UNROLL
+        for (int i = 0; i < 4 * kSizeBlocks; i++) {
+            state_.block[i / 4].pair[i % 4] = state_.block[i / 4].pair[i % 4] * decay;
+        }
+        Engine::pin(state_.block);
+        decays = factors(stage.head.query_decay);
+        Engine::finish(updates, outputs);
+        const Factors update_weights = factors(weights);
+
+        DF_UNROLL
+        for (int i = 0; i < 4 * kChunkBlocks; i++) {
+            outputs[i / 4].pair[i % 4] = outputs[i / 4].pair[i % 4] * decays.of(i);
+        }
+        Engine::begin(outputs);
         multiply_triangle(outputs, residuals, shared_offset(stage.head.p), true);
         Engine::commit();
-        Engine::finish(updates, outputs);
+
         Fragment weighted[kChunkBlocks];
         DF_UNROLL
         for (int i = 0; i < 4 * kChunkBlocks; i++) {
             weighted[i / 4].word[i % 4] =
-                Element::pack(updates[i / 4].pair[i % 4] * factors(weights, i));
+                Element::pack(updates[i / 4].pair[i % 4] * update_weights.of(i));
         }
         Engine::begin(weighted);
         DF_UNROLL
@@ -181,23 +200,25 @@ template <class Element, class Variant> class Recurrence {
                                                             PanelRows<kKeyRows>{keys, depth}, true);
         }
         Engine::commit();
+        Engine::template finish<1>(outputs);
         if (!is_rehearsal) {
             DF_UNROLL
             for (int n = 0; n < kChunkBlocks; n++) {
                 store_transposed<Variant::kIsHopper>(tile_address(n), pack<Element>(outputs[n]));
             }
-            end_turn(pipeline_.has_outputs, turn_);
+            end_turn(pipeline_.has_outputs, turn_, lane_);
         }
         Engine::finish(state_.block);
         if (!is_rehearsal) {
-            end_turn(pipeline_.stage_is_free, turn_);
+            end_turn<Variant::kParts>(pipeline_.stage_is_free, turn_, lane_);
         }
     }
 
     const df_job &job;
+    const Segment &segment;
     Pipeline<Variant> &pipeline_;
     int head_, warp_;
-    uint32_t first_column_, first_tile_address_;
+    uint32_t lane_, first_column_, first_tile_address_;
     uint32_t turn_ = 0;
     StateRows state_;
 };

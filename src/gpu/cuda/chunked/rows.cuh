@@ -118,26 +118,29 @@ DF_KERNEL_FN void prefetch_rows(df_tensor head, int size, int first, int end) {
 }
 
 // A warp's tokens after the three before them.
+constexpr int kRawRows = DF_HISTORY_ROWS + kWarpTokens;
 struct RawRows {
-    Packed row[DF_HISTORY_ROWS + kWarpTokens];
+    Packed row[kRawRows];
 };
 
-// Starts loading a strip's tokens from `token` on. Those past the sequence's end are zero.
+// Starts loading four channels of a strip from `token` on. Tokens past the sequence's end are zero.
 template <class Element>
-DF_KERNEL_FN RawRows load_raw(const df_job &job, const df_sequence &sequence, const int &oldest,
-                              df_strip strip, int token, bool aligned) {
-    const bool has_channels = lane_channel() < strip.size;
+DF_KERNEL_FN RawRows load_raw(const df_job &job, const Piece &piece, df_strip strip, int token,
+                              int channel, bool aligned) {
+    const df_sequence &sequence = piece.sequence;
+    const bool has_channels = channel < strip.size;
     const int first = token - DF_HISTORY_ROWS;
     RawRows raw;
-    load_rows<Element>(raw.row,
-                       df_tensor_at(job.inputs[strip.input], sequence.begin + first,
-                                    strip.column + lane_channel()),
-                       -first, has_channels ? sequence.length - first : 0, aligned);
+    load_rows<Element>(
+        raw.row,
+        df_tensor_at(job.inputs[strip.input], sequence.begin + first, strip.column + channel),
+        -first, has_channels ? sequence.length - first : 0, aligned);
     if (token == 0 && job.has_pre && !sequence.fresh && has_channels) {
-        const int channel = kept(strip.channel + lane_channel());
+        channel = kept(strip.channel + channel);
         DF_UNROLL
         for (int i = 0; i < DF_HISTORY_ROWS; i++) {
-            raw.row[i] = gather<Element>(df_history_row(&job, sequence.slot, oldest, i, channel));
+            raw.row[i] =
+                gather<Element>(df_history_row(&job, sequence.slot, piece.oldest, i, channel));
         }
     }
     return raw;
@@ -159,10 +162,10 @@ DF_KERNEL_FN float fast_sigmoid(float x) { return fast_reciprocal(1.0F + fast_ex
 // The convolution and its SiLU for a lane's channels.
 class Convolution {
   public:
-    static DF_KERNEL_FN Convolution of(const df_job &job, df_strip strip) {
+    static DF_KERNEL_FN Convolution of(const df_job &job, df_strip strip, int channel) {
         Convolution convolution;
-        load_floats(convolution.taps_, job.weights.conv, DF_TAPS * (strip.channel + lane_channel()),
-                    job.has_pre && lane_channel() < strip.size);
+        load_floats(convolution.taps_, job.weights.conv, DF_TAPS * (strip.channel + channel),
+                    job.has_pre && channel < strip.size);
         DF_UNROLL
         for (float &tap : convolution.taps_) {
             tap *= 0.5F;

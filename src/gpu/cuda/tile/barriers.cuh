@@ -53,7 +53,37 @@ class Barrier {
                      : "memory");
     }
 
+    // The next three reach other blocks of a cluster, at the same addresses as in this one.
+
+    DF_KERNEL_FN void arrive_in_block(uint32_t rank) {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address()))
+                     : "memory");
+    }
+
+    // A bulk copy to every block that has its bit set in `blocks`.
+    DF_KERNEL_FN void start_multicast(void *shared, const void *global, uint32_t bytes,
+                                      uint16_t blocks) {
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     ".multicast::cluster [%0], [%1], %2, [%3], %4;" ::"r"(shared_offset(shared)),
+                     "l"(global), "r"(bytes), "r"(address()), "h"(blocks)
+                     : "memory");
+    }
+
+    // Counts as a bulk copy of 4 bytes.
+    DF_KERNEL_FN void send_to_block(uint32_t rank, float *shared, float value) {
+        asm volatile(
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                in_block(rank, shared_offset(shared))),
+            "r"(f32_bits(value)), "r"(in_block(rank, address()))
+            : "memory");
+    }
+
   private:
+    static DF_KERNEL_FN uint32_t in_block(uint32_t rank, uint32_t address) {
+        asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+        return address;
+    }
+
     DF_KERNEL_FN uint32_t address() const { return shared_address(&word_); }
 
     uint64_t word_;
@@ -61,6 +91,9 @@ class Barrier {
 
 // Orders ordinary accesses before it with bulk copies and wgmma after it. From sm_90 on.
 DF_KERNEL_FN void fence_async_units() { DF_SM90_PTX("fence.proxy.async;" ::: "memory"); }
+
+// The same for global memory alone.
+DF_KERNEL_FN void fence_async_global() { DF_SM90_PTX("fence.proxy.async.global;" ::: "memory"); }
 
 // Orders this thread's accesses to global memory for the whole device.
 DF_KERNEL_FN void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

@@ -19,6 +19,9 @@ template <int kRows> DF_KERNEL_FN uint32_t panel_offset(uint32_t row, uint32_t c
            ((column % kPanelColumns * 2) ^ (row % 8 * 16));
 }
 
+// In a cluster, the high bits of a shared address name the block.
+DF_KERNEL_FN uint32_t descriptor_start(uint32_t address) { return (address & 0x3FFFFU) / 16; }
+
 // `start` is an address over 16, so that a constant offset costs one addition.
 DF_KERNEL_FN uint64_t descriptor_of(uint32_t start, uint32_t leading_bytes, uint32_t stride_bytes,
                                     bool swizzled) {
@@ -35,8 +38,9 @@ template <int kRows> struct PanelColumns {
     int row = 0;
 
     DF_KERNEL_FN uint64_t descriptor() const {
-        return descriptor_of(panels / 16 + panel_offset<kRows>(row, kBlock * depth) / 16, 16,
-                             kPanelAlignment, true);
+        return descriptor_of(descriptor_start(panels) +
+                                 panel_offset<kRows>(row, kBlock * depth) / 16,
+                             16, kPanelAlignment, true);
     }
     DF_KERNEL_FN Fragment fragment(int n) const {
         const int lane = lane_index();
@@ -52,7 +56,7 @@ template <int kRows> struct PanelRows {
     int depth;
 
     DF_KERNEL_FN uint64_t descriptor() const {
-        return descriptor_of(panels / 16 + panel_offset<kRows>(kBlock * depth, 0) / 16,
+        return descriptor_of(descriptor_start(panels) + panel_offset<kRows>(kBlock * depth, 0) / 16,
                              kRows * kPanelRowBytes, kPanelAlignment, true);
     }
     DF_KERNEL_FN Fragment fragment(int n) const {
@@ -75,7 +79,8 @@ struct BlockAt {
     int index;
 
     DF_KERNEL_FN uint64_t descriptor() const {
-        return descriptor_of(blocks / 16 + index * (sizeof(StoredBlock) / 16), 256, 128, false);
+        return descriptor_of(descriptor_start(blocks) + index * (sizeof(StoredBlock) / 16), 256,
+                             128, false);
     }
     DF_KERNEL_FN Fragment fragment(int /*n*/) const {
         return load_fragment(blocks + index * sizeof(StoredBlock) + 16 * lane_index());

@@ -1,0 +1,121 @@
+// The value warps of a scan block: v through its convolution into the token tiles.
+#pragma once
+
+#include "gpu/cuda/chunked/pipeline.cuh"
+
+namespace df::chunked {
+
+// A warp has 16 tokens of each chunk. If the block has half of the channels, each half of the warp
+// takes 8 of them; otherwise the warp makes two passes.
+template <class Element, class Variant> class Values {
+  public:
+    DF_KERNEL_FN Values(const ScanBlock<Variant> &block, int warp)
+        : block_(block), warp_(warp), lane_(held(lane_index()) % 32) {}
+
+    // By one warp, before the block starts.
+    static DF_KERNEL_FN void load_weights(const ScanBlock<Variant> &block) {
+        block.pipeline.convolution.set(
+            Convolution::of(block.job, df_strip_of(&block.job, DF_V, block.head),
+                            block.first_channel() + lane_index() % kRowLanes * kLaneChannels));
+    }
+
+    DF_KERNEL_FN void start(const Piece &piece) {
+        token_ = warp_uniform(piece.first_token) + kValueWarpTokens * warp_;
+        end_ = warp_uniform(end_of(piece));
+        if constexpr (kBuffers > 0) {
+            // A copy moves 16 bytes, so the warp fills two rows of its buffer at a time.
+            const int first = token_ - DF_HISTORY_ROWS + lane_ / 16 + lane_ % 16 / 8 * kWarpTokens;
+            ahead_ = block_.address(block_.job.inputs[DF_V], piece.sequence.begin + first,
+                                    lane_ % 8 * kRunChannels);
+            for (int i = 0; i < kBuffers; i++) {
+                fetch(token_ + i * kChunk, turn_ + i);
+            }
+        }
+    }
+
+    DF_KERNEL_FN void give_chunk(const Piece &piece) {
+        Pipeline<Variant> &pipeline = block_.pipeline;
+        auto &tile = pipeline.tiles[turn_ % Variant::kTiles];
+        DF_NO_UNROLL
+        for (int pass = 0; pass < kPasses; pass++) {
+            const int offset = kWarpTokens * (pass + lane_ / kRowLanes);
+            const RawRows raw = take(piece, offset);
+            wait_until_free(pipeline.tile_is_free, turn_);
+            auto *rows = tile.row + kValueWarpTokens * warp_ + offset;
+            convolve<Element>(
+                block_.job, pipeline.convolution, raw, lane_, [&](int t, const Channels &values) {
+                    reinterpret_cast<Packed *>(rows[t])[lane_ % kRowLanes] = pack<Element>(values);
+                });
+        }
+        end_turn(pipeline.has_values, turn_, lane_);
+        if constexpr (kBuffers > 0) {
+            fetch(token_ + kBuffers * kChunk, turn_);
+        } else {
+            const df_strip strip = df_strip_of(&block_.job, DF_V, block_.head);
+            prefetch_rows(df_tensor_at(block_.job.inputs[DF_V], piece.sequence.begin, strip.column),
+                          strip.size, token_ + kChunk,
+                          df_min(token_ + kChunk + kValueWarpTokens, end_));
+        }
+        token_ += kChunk;
+        turn_++;
+    }
+
+  private:
+    static constexpr int kRowLanes = Variant::kWidth / kLaneChannels;
+    static constexpr int kPasses = kValueWarpTokens / kWarpTokens / Variant::kParts;
+    static constexpr int kBuffers = Variant::kValueBuffers;
+    static_assert(kBuffers == 0 || kPasses == 1);
+
+    // Rows at the ends of a sequence, or not aligned, are loaded when they are needed.
+    DF_KERNEL_FN bool is_buffered(int token) const {
+        return block_.segment.values_are_aligned && token > 0 && token + kValueWarpTokens <= end_;
+    }
+
+    DF_KERNEL_FN auto &buffer(uint32_t turn) const {
+        return block_.pipeline.raw[kBuffers * warp_ + turn % kBuffers];
+    }
+
+    DF_KERNEL_FN void fetch(int token, uint32_t turn) {
+        const int64_t row_bytes = block_.job.inputs[DF_V].row_bytes;
+        if (is_buffered(token)) {
+            const char *from = ahead_;
+            DF_UNROLL
+            for (int i = 0; i < kRawRows; i += 2, from += 2 * row_bytes) {
+                if (i + 1 < kRawRows || lane_ < 16) {
+                    start_copy_16(reinterpret_cast<float *>(buffer(turn)[i]) + 4 * lane_,
+                                  reinterpret_cast<const float *>(from));
+                }
+            }
+        }
+        commit_copies();
+        ahead_ += kChunk * row_bytes;
+    }
+
+    DF_KERNEL_FN RawRows take(const Piece &piece, int offset) const {
+        if constexpr (kBuffers > 0) {
+            if (is_buffered(token_)) {
+                wait_for_all_copies_but<kBuffers - 1>();
+                warp_barrier();
+                RawRows raw;
+                DF_UNROLL
+                for (int i = 0; i < kRawRows; i++) {
+                    raw.row[i] = buffer(turn_)[i][lane_];
+                }
+                return raw;
+            }
+        }
+        return load_raw<Element>(
+            block_.job, piece, df_strip_of(&block_.job, DF_V, block_.head), token_ + offset,
+            kept(int(block_.first_channel() + lane_ % kRowLanes * kLaneChannels)),
+            block_.segment.values_are_aligned);
+    }
+
+    const ScanBlock<Variant> &block_;
+    int warp_;
+    uint32_t lane_;
+    uint32_t turn_ = 0;
+    int token_ = 0, end_ = 0;     // the warp's first in the next chunk, and the piece's end
+    const char *ahead_ = nullptr; // what this lane fetches next
+};
+
+} // namespace df::chunked
