@@ -92,7 +92,7 @@ class Layer:
         commit: bool,
     ) -> None:
         shape, tensors = weights.shape, weights.tensors()
-        qkv, z, a, b = (tensor[None] for tensor in inputs)
+        qkv, z, a, b = inputs  # [sequences, tokens, width]
         state, history, qkv = _copy(state.mT), _copy(history.mT), _copy(qkv.mT)
         self.new_state = state if commit else torch.empty_like(state)
         x, o, self.y = torch.empty_like(qkv), torch.empty_like(z), torch.empty_like(z)

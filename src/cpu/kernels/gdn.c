@@ -8,8 +8,8 @@ enum { TILE_FLOATS = DF_TILE_TOKENS * DF_MAX_HEAD_SIZE };
 typedef struct share_scratch {
     conv_taps q_taps, k_taps, v_taps[DF_SHARE_MEMBERS];
     float q[TILE_FLOATS], k[TILE_FLOATS], v[TILE_FLOATS], o[TILE_FLOATS];
-    float rows[PANEL_ROWS * DF_MAX_HEAD_SIZE]; /* state rows that may not go back to their slot */
-    float panels[];                            /* each member's state, between tiles */
+    float rows[WIDE_ROWS * DF_MAX_HEAD_SIZE]; /* state rows that may not go back to their slot */
+    float panels[];                           /* each member's state, between tiles */
 } share_scratch;
 
 static size_t scratch_bytes(const df_job *job) {
@@ -69,6 +69,7 @@ static void prefetch_work(const df_job *job, const head_work *work, bool with_ke
                           prefetcher *ahead) {
     const token_span *span = &work->span;
     const int32_t row_bytes = job->key_size * (int32_t)sizeof(float);
+    const int32_t value_bytes = job->value_size * (int32_t)sizeof(float);
     if (with_keys) {
         prefetch_strip(job, span, df_strip_of(job, DF_Q, work->key_head), ahead);
         prefetch_strip(job, span, df_strip_of(job, DF_K, work->key_head), ahead);
@@ -77,7 +78,7 @@ static void prefetch_work(const df_job *job, const head_work *work, bool with_ke
     prefetch_strip(job, span, values, ahead);
     for (int32_t i = 0; job->journal.verifies && i < work->pending.count + span->count; i++) {
         const df_entry entry = entry_of(job, work, i);
-        prefetch_add(ahead, entry.delta, job->value_size * (int32_t)sizeof(float));
+        prefetch_add(ahead, entry.delta, value_bytes);
         if (with_keys) {
             prefetch_add(ahead, entry.k, row_bytes);
         }
@@ -96,6 +97,9 @@ static void prefetch_work(const df_job *job, const head_work *work, bool with_ke
             prefetch_add_row(ahead, df_tensor_at(job->z, row, values.column), values.size);
         }
         prefetch_add_row(ahead, df_tensor_at(job->output, row, values.column), values.size);
+        for (int32_t plane = 0; job->prepared && plane < DF_PREPARED_SUM_PLANE; plane++) {
+            prefetch_add(ahead, df_prepared_at(job, plane, row, values.column), value_bytes);
+        }
     }
 }
 
@@ -109,13 +113,10 @@ static state_block block_of(const df_job *job, float *state, int32_t row) {
 
 /* Brings 16 stored rows up to the sequence's first token, and tells where they then are. */
 static state_block replay_pending(const df_job *job, const head_work *work, int32_t row,
-                                  bool looks_ahead, head_tile *tile, float *spare) {
+                                  bool looks_ahead, head_tile *tile, state_block spare) {
     const state_block stored =
         block_of(job, df_initial_state_of(job, work->span.sequence.slot, work->head), row);
-    state_move move = {row, VF_LANES, stored, stored};
-    if (!work->writes_back) {
-        move.to = (state_block){spare, job->key_size};
-    }
+    state_move move = {row, VF_LANES, stored, work->writes_back ? stored : spare};
     for (int32_t i = 0; i < work->pending.count; i++) {
         replay_rows(entry_of(job, work, i), looks_ahead && i + 1 == work->pending.count, tile,
                     &move);
@@ -139,7 +140,10 @@ static void recur_in_place(const df_job *job, const head_work *work, head_tile *
     const bool by_rows = lies_by_rows(job);
     void (*const sweep)(int, head_tile *, int32_t, const state_move *) =
         by_rows ? sweep_rows : sweep_columns;
-    const int32_t most_rows = by_rows ? VF_LANES : PANEL_ROWS;
+    const bool is_wide =
+        sequence->length == 1 && sequence->commit == 1 && job->value_size % WIDE_ROWS == 0;
+    const int32_t column_rows = is_wide ? WIDE_ROWS : PANEL_ROWS;
+    const int32_t most_rows = by_rows ? VF_LANES : column_rows;
     const int last = sequence->commit == sequence->length ? SWEEP_LAST : SWEEP_TRIAL;
     float *state = df_state_of(job, sequence->slot, work->head);
     prefetch_spread(&tile->ahead,
@@ -151,7 +155,7 @@ static void recur_in_place(const df_job *job, const head_work *work, head_tile *
         if (sequence->fresh) {
             memset(spare, 0, sizeof(float) * rows * job->key_size);
         } else {
-            move.from = replay_pending(job, work, row, true, tile, spare);
+            move.from = replay_pending(job, work, row, true, tile, scratch);
         }
         if (work->pending.count == 0) {
             sweep(SWEEP_LOOKS_AHEAD, tile, -1, &move);
@@ -172,7 +176,8 @@ static void load_panel(const df_job *job, const head_work *work, head_tile *tile
     }
     for (int32_t r = 0; r < panel->rows; r += VF_LANES) {
         copy_panel(false, lies_by_rows(job), tile, (state_block){panel->to.data + r, panel->rows},
-                   replay_pending(job, work, panel->row + r, false, tile, spare));
+                   replay_pending(job, work, panel->row + r, false, tile,
+                                  (state_block){spare, job->key_size}));
     }
 }
 

@@ -9,12 +9,37 @@
 enum {
     PANEL_VECTORS = VF_REGISTERS >= 32 ? 2 : 1,
     PANEL_ROWS = PANEL_VECTORS * VF_LANES,
+    /* Sweeps with one product have the registers for more, and so read longer runs of a state. */
+    WIDE_VECTORS = 4,
+    WIDE_ROWS = WIDE_VECTORS * VF_LANES,
     /* Of the 16 partial sums of a product: how many grow at once, and how many are added up before
      * they leave the registers. */
     PARTIALS_AT_ONCE = VF_REGISTERS >= 32 ? 4 : 1,
     GROUP_PARTIALS = VF_REGISTERS >= 32 ? 4 : 2,
     GROUPS = VF_LANES / GROUP_PARTIALS,
 };
+
+/* Columns c to c + 3 of 16 rows, from or to a block that lies by rows or by columns. */
+DF_INLINE void load_columns(const bool by_rows, state_block block, int64_t c, vf columns[4]) {
+    if (by_rows) {
+        vf_load_columns(block.data + c, block.stride, columns);
+        return;
+    }
+    for (int64_t i = 0; i < 4; i++) {
+        columns[i] = vf_load(block.data + (c + i) * block.stride);
+    }
+}
+
+DF_INLINE void store_columns(const bool by_rows, state_block block, int64_t c,
+                             const vf columns[4]) {
+    if (by_rows) {
+        vf_store_columns(block.data + c, block.stride, columns);
+        return;
+    }
+    for (int64_t i = 0; i < 4; i++) {
+        vf_store(block.data + (c + i) * block.stride, columns[i]);
+    }
+}
 
 /* Between 16 rows of a panel and the same rows of a state. */
 DF_INLINE void copy_panel_of(const bool to_state, const bool transposes, head_tile *tile,
@@ -24,25 +49,9 @@ DF_INLINE void copy_panel_of(const bool to_state, const bool transposes, head_ti
         if (c % VF_LANES == 0) {
             prefetch_step(&tile->ahead, 2);
         }
-        float *inside = panel.data + c * panel.stride;
-        float *outside = state.data + (transposes ? c : c * state.stride);
         vf columns[4];
-        if (!to_state && transposes) {
-            vf_load_columns(outside, state.stride, columns);
-        } else {
-            for (int64_t i = 0; i < 4; i++) {
-                columns[i] =
-                    vf_load(to_state ? inside + i * panel.stride : outside + i * state.stride);
-            }
-        }
-        if (to_state && transposes) {
-            vf_store_columns(outside, state.stride, columns);
-        } else {
-            for (int64_t i = 0; i < 4; i++) {
-                vf_store(to_state ? outside + i * state.stride : inside + i * panel.stride,
-                         columns[i]);
-            }
-        }
+        load_columns(transposes && !to_state, to_state ? panel : state, c, columns);
+        store_columns(transposes && to_state, to_state ? state : panel, c, columns);
     }
 }
 
@@ -71,17 +80,17 @@ DF_INLINE vf add_tree(const vf *x, const int32_t count) {
 
 typedef struct column_operands {
     const float *k, *q, *next_k;
-    vf decay, delta[PANEL_VECTORS];
+    vf decay, delta[WIDE_VECTORS];
 } column_operands;
 
 typedef struct group_sums {
-    vf q[PANEL_VECTORS][GROUP_PARTIALS], next_k[PANEL_VECTORS][GROUP_PARTIALS];
+    vf q[WIDE_VECTORS][GROUP_PARTIALS], next_k[WIDE_VECTORS][GROUP_PARTIALS];
 } group_sums;
 
 /* Column c of n vectors of rows. Its products go to the group's partial sums number p. */
 DF_INLINE void sweep_column(const int kind, const int32_t n, const column_operands *token,
                             state_move move, int64_t c, group_sums *sums, int32_t p) {
-    vf s[PANEL_VECTORS];
+    vf s[WIDE_VECTORS];
     for (int64_t i = 0; i < n; i++) {
         s[i] = vf_load(move.from.data + c * move.from.stride + i * VF_LANES);
         if (kind & SWEEP_UPDATES) {
@@ -110,8 +119,8 @@ DF_INLINE void sweep_columns_of(const int kind, const int32_t n, const int64_t k
             token.delta[i] = vf_load(tile->v + t * tile->value_size + move.row + i * VF_LANES);
         }
     }
-    vf q_groups[PANEL_VECTORS][GROUPS];
-    vf k_groups[PANEL_VECTORS][GROUPS];
+    vf q_groups[WIDE_VECTORS][GROUPS];
+    vf k_groups[WIDE_VECTORS][GROUPS];
 #pragma GCC unroll 1
     for (int64_t group = 0; group < GROUPS; group++) {
         prefetch_step(&tile->ahead, n * GROUP_PARTIALS);
@@ -141,7 +150,9 @@ DF_INLINE void sweep_columns_of(const int kind, const int32_t n, const int64_t k
 DF_INLINE void sweep_columns_with(const int kind, head_tile *tile, int32_t t, state_move move) {
     const state_block panel = {move.to.data, PANEL_ROWS};
     const state_move in_panel = {move.row, PANEL_ROWS, panel, panel};
-    if (move.rows < PANEL_ROWS) {
+    if (kind != SWEEP_FULL && move.rows == WIDE_ROWS) {
+        sweep_columns_of(kind, WIDE_VECTORS, tile->key_size, tile, t, move);
+    } else if (move.rows < PANEL_ROWS) {
         sweep_columns_of(kind, 1, tile->key_size, tile, t, move);
     } else if (move.from.data != panel.data || move.to.stride != panel.stride) {
         sweep_columns_of(kind, PANEL_VECTORS, tile->key_size, tile, t, move);

@@ -12,48 +12,59 @@ DF_INLINE int32_t rows_at_once(const int kind) {
     return VF_REGISTERS >= 32 || kind == SWEEP_LOOKS_AHEAD ? MOST_ROWS_AT_ONCE : 1;
 }
 
+typedef struct row_operands {
+    const float *k, *q, *next_k;
+    vf decay, delta[MOST_ROWS_AT_ONCE];
+} row_operands;
+
+/* The 16 columns from c on, of the move's first n rows. */
+DF_INLINE void sweep_chunk(const int kind, const int32_t n, const row_operands *token,
+                           state_move move, int64_t c, vf *q_sums, vf *k_sums) {
+    vf s[MOST_ROWS_AT_ONCE];
+    for (int32_t r = 0; r < n; r++) {
+        s[r] = vf_load(move.from.data + r * move.from.stride + c);
+        if (kind & SWEEP_UPDATES) {
+            s[r] = gdn_update(s[r], token->decay, token->delta[r], vf_load(token->k + c));
+        }
+    }
+    for (int32_t r = 0; kind & SWEEP_OUTPUTS && r < n; r++) {
+        q_sums[r] = vf_fma(s[r], vf_load(token->q + c), q_sums[r]);
+    }
+    for (int32_t r = 0; kind & SWEEP_LOOKS_AHEAD && r < n; r++) {
+        k_sums[r] = vf_fma(s[r], vf_load(token->next_k + c), k_sums[r]);
+    }
+    for (int32_t r = 0; kind & SWEEP_STORES && r < n; r++) {
+        vf_store(move.to.data + r * move.to.stride + c, s[r]);
+    }
+}
+
 /* `update` is a token of the tile or of a journal. */
 DF_INLINE void sweep_rows_of(const int kind, const int64_t key_size, head_tile *tile, int32_t t,
                              df_entry update, state_move move) {
     const int32_t n = rows_at_once(kind);
-    const float *q = kind & SWEEP_OUTPUTS ? tile->q + t * key_size : NULL;
-    const float *next_k = kind & SWEEP_LOOKS_AHEAD ? tile->k + (t + 1) * key_size : NULL;
-    const vf decay = vf_splat(kind & SWEEP_UPDATES ? *update.decay : 0.0F);
+    row_operands token = {.k = update.k,
+                          .q = kind & SWEEP_OUTPUTS ? tile->q + t * key_size : NULL,
+                          .next_k = kind & SWEEP_LOOKS_AHEAD ? tile->k + (t + 1) * key_size : NULL,
+                          .decay = vf_splat(kind & SWEEP_UPDATES ? *update.decay : 0.0F)};
     vf q_partials[VF_LANES];
     vf k_partials[VF_LANES];
 #pragma GCC unroll 1
     for (int32_t first = 0; first < VF_LANES; first += n) {
         prefetch_step(&tile->ahead, n);
-        const float *from = move.from.data + first * move.from.stride;
-        float *to = move.to.data + first * move.to.stride;
+        for (int32_t r = 0; kind & SWEEP_UPDATES && r < n; r++) {
+            token.delta[r] = vf_splat(update.delta[move.row + first + r]);
+        }
         vf q_sums[MOST_ROWS_AT_ONCE] = {0};
         vf k_sums[MOST_ROWS_AT_ONCE] = {0};
-        vf delta[MOST_ROWS_AT_ONCE] = {0};
-        for (int32_t r = 0; kind & SWEEP_UPDATES && r < n; r++) {
-            delta[r] = vf_splat(update.delta[move.row + first + r]);
-        }
         for (int64_t c = 0; c < key_size; c += VF_LANES) {
-            vf s[MOST_ROWS_AT_ONCE];
-            for (int32_t r = 0; r < n; r++) {
-                s[r] = vf_load(from + r * move.from.stride + c);
-                if (kind & SWEEP_UPDATES) {
-                    s[r] = gdn_update(s[r], decay, delta[r], vf_load(update.k + c));
-                }
-            }
-            for (int32_t r = 0; kind & SWEEP_OUTPUTS && r < n; r++) {
-                q_sums[r] = vf_fma(s[r], vf_load(q + c), q_sums[r]);
-            }
-            for (int32_t r = 0; kind & SWEEP_LOOKS_AHEAD && r < n; r++) {
-                k_sums[r] = vf_fma(s[r], vf_load(next_k + c), k_sums[r]);
-            }
-            for (int32_t r = 0; kind & SWEEP_STORES && r < n; r++) {
-                vf_store(to + r * move.to.stride + c, s[r]);
-            }
+            sweep_chunk(kind, n, &token, move, c, q_sums, k_sums);
         }
         for (int32_t r = 0; r < n; r++) {
             q_partials[first + r] = q_sums[r];
             k_partials[first + r] = k_sums[r];
         }
+        move.from.data += n * move.from.stride;
+        move.to.data += n * move.to.stride;
     }
     take_products(kind, tile, t, move.row, vf_sum_each(q_partials), vf_sum_each(k_partials));
 }

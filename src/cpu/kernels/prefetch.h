@@ -67,6 +67,7 @@ DF_INLINE void prefetch_step(prefetcher *ahead, int32_t work) {
     int32_t i = ahead->done;
     for (; i < end; i++) {
         for (int32_t line = 0; line < PIECE_BYTES; line += LINE_BYTES) {
+            /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): i < count */
             __builtin_prefetch(ahead->pieces[i] + line, 0, 2);
         }
     }
