@@ -40,6 +40,7 @@ static const Case cases[] = {
     {"subnormal", prepare_subnormal_gdn, 4, 0, 0, "verify4 on states that are half subnormal"},
     {"residual", prepare_residual, 1, 0, ON_BOTH, "the gated residual's write + norm + mix"},
     {"residual-prompt", prepare_residual, 2048, 0, ON_BOTH, "the same on a prompt"},
+    {"residual-moe-mix", prepare_residual_moe_mix, 2048, 0, ON_GPU, "the same with the MoE fold"},
     {"residual-norm", prepare_residual_norm, 2048, 0, ON_BOTH, "write + norm alone"},
     {"residual-moe", prepare_residual_moe, 2048, 0, ON_BOTH, "write + norm with the MoE fold"},
     {"residual-combine", prepare_residual_combine, 2048, 0, ON_BOTH,

@@ -30,7 +30,8 @@ typedef Workload Prepare(Device *device, const Setting *setting);
 
 Prepare prepare_gdn, prepare_subnormal_gdn, prepare_delta, prepare_cache;
 Prepare prepare_chunked, prepare_chunked_delta;
-Prepare prepare_residual, prepare_residual_norm, prepare_residual_moe, prepare_residual_combine;
+Prepare prepare_residual, prepare_residual_moe_mix, prepare_residual_norm, prepare_residual_moe,
+    prepare_residual_combine;
 
 /* What `bench` and `ab` share. */
 typedef struct Bench {

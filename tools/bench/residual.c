@@ -114,6 +114,10 @@ Workload prepare_residual(Device *device, const Setting *setting) {
     return prepare(device, setting, BLOCK_WRITE, true);
 }
 
+Workload prepare_residual_moe_mix(Device *device, const Setting *setting) {
+    return prepare(device, setting, MOE_FOLD, true);
+}
+
 Workload prepare_residual_norm(Device *device, const Setting *setting) {
     return prepare(device, setting, BLOCK_WRITE, false);
 }

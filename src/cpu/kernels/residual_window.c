@@ -144,9 +144,8 @@ static void down(const void *argument, int64_t item, int32_t worker) {
     }
 }
 
-static void mix_columns(const df_mix_part *part, int32_t column) {
+static void mix_columns(const df_mix_part *part, int32_t column, int32_t count) {
     const df_residual_job *job = &part->job;
-    const int32_t count = df_min(ROWS, job->width - column);
     vf sums[DF_MIX_WINDOW];
     for (int32_t t = 0; t < job->tokens; t++) {
         sums[t] = vf_zero();
@@ -177,7 +176,7 @@ static void up(const void *argument, int64_t item, int32_t worker) {
     const int32_t first = (int32_t)item * DF_MIX_COLUMNS;
     const int32_t end = df_min(first + DF_MIX_COLUMNS, part->job.width);
     for (int32_t column = first; column < end; column += ROWS) {
-        mix_columns(part, column);
+        mix_columns(part, column, end - column < ROWS ? end - column : ROWS);
     }
 }
 

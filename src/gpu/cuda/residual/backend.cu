@@ -61,6 +61,10 @@ int operand_type(const df_residual_job &job) {
     return fits ? type : DF_TYPE_F32;
 }
 
+bool is_plain_bf16(df_tensor rows) {
+    return !rows.data || (rows.type == DF_TYPE_BF16 && df_has_aligned_rows(rows));
+}
+
 df_status mix_part(const df_context *context, df_residual_job job, bool wide, const Layout &layout,
                    char *workspace) {
     const int type = operand_type(job);
@@ -74,9 +78,8 @@ df_status mix_part(const df_context *context, df_residual_job job, bool wide, co
     // bf16 has the range to multiply first and scale after, so xn is never stored.
     const bool reads_streams = wide && type == DF_TYPE_BF16 && job.r.type == type &&
                                job.norm.type == type && df_has_aligned_streams(&job);
-    const bool down_writes = reads_streams && uses_hopper_kernels(context) && job.block.data &&
-                             job.block.type == type && df_has_aligned_rows(job.block) &&
-                             !job.shared.data;
+    const bool down_writes = reads_streams && uses_hopper_kernels(context) && job.top_k == 0 &&
+                             is_plain_bf16(job.block) && is_plain_bf16(job.shared);
     if (!reads_streams) {
         job.xn = packed(workspace, type, layout.xn_columns);
     }

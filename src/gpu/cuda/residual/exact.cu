@@ -19,7 +19,8 @@ DF_KERNEL_FN void prefetch_token(const df_residual_job &job, df_norm_geometry ge
     }
 }
 
-// Blocks spend much of their life not reading, so each fetches for the one `ahead` tokens on.
+// Blocks spend much of their life not reading, so each fetches for the one `ahead` tokens on. The
+// combine fold fetches its own rows, and more in flight slows it.
 template <df_norm_variant kVariant>
 __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kVariant == DF_NORM_F32 ? 1 : 2) void norm_kernel(
     const __grid_constant__ df_residual_job job, const df_norm_geometry geometry, const int ahead) {
@@ -28,7 +29,7 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kVariant == DF_NORM_F32 ? 1 : 
     if (job.norm.data && geometry.streams == 1 && place.index * DF_RUN < job.width) {
         prefetch(df_tensor_at(job.norm, 0, place.y * job.width + place.index * DF_RUN).data);
     }
-    const bool prefetches = kVariant != DF_NORM_GENERAL && geometry.streams > 1;
+    const bool prefetches = kVariant != DF_NORM_GENERAL && geometry.streams > 1 && job.top_k == 0;
     if (prefetches && place.x < ahead) {
         prefetch_token(job, geometry, place.x);
     }

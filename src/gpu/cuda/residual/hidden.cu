@@ -30,7 +30,7 @@ __global__ __launch_bounds__(kThreads,
     const int token = static_cast<int>(blockIdx.x * kThreads + threadIdx.x) / 32;
     const int lane = tile::lane_index();
     const int column = static_cast<int>(blockIdx.y * 32 + lane) * DF_RUN;
-    const char *run =
+    char *run =
         kept(df_tensor_at(partials.sums, token, df_min(column, partials.inject_column)).data);
     const bool scaled = kType == DF_TYPE_BF16 && partials.squares;
     const int stream = kept(scaled ? lane / partials.splits_a_stream : 0);

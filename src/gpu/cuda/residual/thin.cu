@@ -71,7 +71,8 @@ struct General {
     // Nothing has written the padding of a row's last run.
     static DF_KERNEL_FN Piece tokens(StoredRun stored, int count) {
         Run run = widen(kType, stored);
-        if (DF_RARELY(count > 0 && count < DF_RUN)) {
+        const bool is_cut = count > 0 && count < DF_RUN;
+        if (DF_RARELY(is_cut)) {
             DF_UNROLL
             for (int i = 1; i < DF_RUN; i++) {
                 run.value[i] = i < count ? run.value[i] : 0.0F;
@@ -197,8 +198,8 @@ __global__ __launch_bounds__(kThreads,
     }
 }
 
-// A window's hidden values, which each block makes for itself in shared memory. Thread i takes
-// run i / 8 of token i % 8 and so on, or with fewer tokens, likewise of the next power of two.
+// A window's hidden values, which each block makes for itself in shared memory. Each token has an
+// equal share of the threads.
 struct WindowHidden {
     int token, column, step;
     char *from, *to;
@@ -243,7 +244,7 @@ __global__ __launch_bounds__(kThreads,
     if (kWindow && first_column >= job.width) {
         wait_for_earlier_kernels();
         if (thread < job.tokens) {
-            const char *run = df_tensor_at(partials.sums, thread, partials.inject_column).data;
+            char *run = df_tensor_at(partials.sums, thread, partials.inject_column).data;
             store_next_inject(job, thread, sum_splits<DF_TYPE_F32, 5, false>(partials, run));
         }
         return;

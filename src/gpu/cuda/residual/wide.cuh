@@ -34,6 +34,7 @@ template <class Stored> struct Xn {
 };
 
 // A table of `KERNEL<Source, kHopper>`: [Hopper][the type of xn, or 0 for the streams].
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are templates
 #define DF_WIDE_KERNELS_FOR(NAME, KERNEL, BYTES, HOPPER)                                           \
     {                                                                                              \
         {NAME "streams", KERNEL<Streams, HOPPER>, BYTES<HOPPER>},                                  \
@@ -47,15 +48,17 @@ template <class Stored> struct Xn {
             DF_WIDE_KERNELS_FOR(NAME "_hopper_", KERNEL, BYTES, true)                              \
     }
 
+// NOLINTEND(bugprone-macro-parentheses)
+
 inline int source_index(const df_residual_job &job) { return job.xn.data ? job.xn.type : 0; }
 
-// Number `index` of `count` nearly equal shares of the width's panels.
+// The columns of number `index` of `count` nearly equal shares of the width's panels.
 struct Share {
-    int first, panels;
+    int start, end;
 
     DF_KERNEL_FN Share(const df_residual_job &job, int index, int count)
-        : first(job.width / kPanel * index / count),
-          panels(job.width / kPanel * (index + 1) / count - first) {}
+        : start(job.width / kPanel * index / count * kPanel),
+          end(job.width / kPanel * (index + 1) / count * kPanel) {}
 };
 
 DF_KERNEL_FN int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
@@ -122,11 +125,11 @@ DF_KERNEL_FN void start_copy_if(bool exists, uint32_t to, const char *from) {
 }
 
 // A place in a ring of stages, and how often the ring has turned.
-template <int kStages> struct Cursor {
+struct Cursor {
     uint32_t stage = 0, turn = 0;
 
-    DF_KERNEL_FN void advance() {
-        const bool wraps = stage + 1 == kStages;
+    DF_KERNEL_FN void advance(uint32_t stages) {
+        const bool wraps = stage + 1 == stages;
         stage = wraps ? 0 : stage + 1;
         turn += wraps;
     }
@@ -175,10 +178,10 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
         if constexpr (kHopper) {
             start_box_load(to, source.map, {depth, 0, row / kOrderedRows}, filling_barrier());
         } else {
-            const int place = threadIdx.x / 8;
+            const int place = static_cast<int>(threadIdx.x / 8);
             const int own =
                 kRows < kOrderedRows ? place : place % 2 + place / 2 % 4 * 8 + place / 8 * 2;
-            const int column = threadIdx.x % 8 * DF_RUN;
+            const int column = tile::lane_index() % 8 * DF_RUN;
             DF_UNROLL
             for (int first = 0; first + place < kRows && first < kRows; first += kOrderedRows) {
                 const bool exists =
@@ -205,7 +208,7 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
         if constexpr (!kHopper) {
             filling_barrier().arrive_after_copies();
         }
-        filling_.advance();
+        filling_.advance(kStages);
     }
 
     // Waits for the next stage and gives its address.
@@ -220,7 +223,7 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
         if (kHopper ? is_elected() : tile::lane_index() == 0) {
             barriers_.empty[reading_.stage].arrive();
         }
-        reading_.advance();
+        reading_.advance(kStages);
     }
 
     DF_KERNEL_FN uint32_t filling_stage() const { return filling_.stage; }
@@ -232,7 +235,7 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
     uint32_t stages_;
     Barriers &barriers_;
     int warp_;
-    Cursor<kStages> filling_, reading_;
+    Cursor filling_, reading_;
 };
 
 // Only wgmma and tensor copies need panels aligned, and other GPUs have no bytes to spare.
@@ -259,7 +262,7 @@ template <bool kHopper> struct Turns {
         }
     }
     DF_KERNEL_FN void pass(bool is_last = false) const {
-        if (kHopper && !(is_last && group == 1)) {
+        if (kHopper && (!is_last || group == 0)) {
             asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(kWideThreads) : "memory");
         }
     }

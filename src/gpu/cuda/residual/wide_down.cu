@@ -10,48 +10,97 @@ constexpr int kBoxBytes = kWarpTokens * tile::kPanelRowBytes;
 
 // Other GPUs may have only 99 KiB of shared memory.
 template <bool kHopper> constexpr int kWeightStages = kHopper ? 3 : 2;
-template <bool kHopper> constexpr int kInputStages = kHopper ? 3 : 1;
-template <bool kHopper> constexpr int kInputBytes = kHopper ? 2 * kBoxBytes : kBoxBytes;
+template <bool kHopper> constexpr int kInputBoxes = kHopper ? 6 : 1; // a warp
 template <bool kHopper>
 constexpr int kSharedBytes = kAlignmentBytes<kHopper> + kWeightStages<kHopper> *kStageBytes +
-                             kWideWarps *kInputStages<kHopper> *kInputBytes<kHopper>;
+                             kWideWarps *kInputBoxes<kHopper> *kBoxBytes;
+constexpr int kMostInputStages = 3;
 
 struct Sources {
     WeightSource down, inject;
-    CUtensorMap streams, block;
+    CUtensorMap streams, block, shared;
 };
 
-// A warp's own ring of panels of R, each with the panel of the block output to be written to it.
-template <bool kHopper> class InputRing {
-  public:
-    static constexpr int kStages = kInputStages<kHopper>;
+// What a lane's two tokens multiply their block and shared outputs by.
+struct WriteFactors {
+    uint32_t inject_bits[2] = {}, gate_bits[2] = {};
+    float gains[2], shared_weights[2];
 
-    DF_KERNEL_FN InputRing(const df_residual_job &job, const Sources &sources, uint32_t rings,
-                           tile::Barrier (&full)[kWideWarps][kStages], int warp, int stream)
-        : job_(job), sources_(sources), stages_(rings + warp * kStages * kInputBytes<kHopper>),
-          full_(full[warp]), token_(first_token_of(warp)), stream_(stream) {
-        if (kHopper && is_elected()) {
-            for (int i = 0; i < kStages; i++) {
-                full_[i].init(1);
+    DF_KERNEL_FN void fetch(const df_residual_job &job, int first_token, int stream) {
+        for (int half = 0; half < 2 && job.inject.data; half++) {
+            const int token = df_min(first_token + tile::row_of_quarter(half), job.tokens - 1);
+            inject_bits[half] = fetch_column(df_tensor_at(job.inject, token, 0), stream);
+            if (job.shared.data) {
+                gate_bits[half] = fetch_column(df_tensor_at(job.shared_gate, token, 0), 0);
             }
         }
     }
 
-    DF_KERNEL_FN bool writes() const { return kHopper && job_.inject.data; }
+    DF_KERNEL_FN void finish(const df_residual_job &job) {
+        for (int half = 0; half < 2; half++) {
+            gains[half] = residual_gain(&job, widen(inject_bits[half], job.inject.type));
+            shared_weights[half] = vf_sigmoid(widen(gate_bits[half], job.shared_gate.type));
+        }
+    }
+};
+
+// Writes to a slice of R at `row`. The slices of block and shared lie one and two boxes on.
+template <bool kFolds>
+DF_KERNEL_FN void write_slice(uint32_t row, const WriteFactors &factors, Fragment &slice) {
+    const Fragment blocks = tile::load_fragment(row + kBoxBytes);
+    const Fragment shareds = kFolds ? tile::load_fragment(row + 2 * kBoxBytes) : Fragment{};
+    DF_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const float2 stream = tile::Bf16::unpack(slice.word[i]);
+        float2 block = tile::Bf16::unpack(blocks.word[i]);
+        if (kFolds) {
+            const float2 shared = tile::Bf16::unpack(shareds.word[i]);
+            block = {residual_fold(block.x, factors.shared_weights[i % 2], shared.x),
+                     residual_fold(block.y, factors.shared_weights[i % 2], shared.y)};
+        }
+        slice.word[i] = tile::Bf16::pack({residual_write(stream.x, factors.gains[i % 2], block.x),
+                                          residual_write(stream.y, factors.gains[i % 2], block.y)});
+    }
+}
+
+template <bool kFolds>
+DF_KERNEL_FN void write_panel(const uint32_t (&rows)[kSlices], const WriteFactors &factors,
+                              Fragment (&panel)[kSlices]) {
+    DF_UNROLL
+    for (int slice = 0; slice < kSlices; slice++) {
+        write_slice<kFolds>(rows[slice], factors, panel[slice]);
+    }
+    DF_UNROLL
+    for (int slice = 0; slice < kSlices; slice++) {
+        const uint32_t(&words)[4] = panel[slice].word;
+        asm volatile(
+            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(rows[slice]),
+            "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+            : "memory");
+    }
+}
+
+// A warp's own ring. A stage is a box of R, and on Hopper the boxes that are to be written to it.
+template <class Source, bool kHopper> class InputRing {
+  public:
+    DF_KERNEL_FN InputRing(const df_residual_job &job, const Sources &sources, uint32_t rings,
+                           tile::Barrier (&full)[kWideWarps][kMostInputStages], int warp,
+                           int stream)
+        : job_(job), sources_(sources), boxes_(rings + warp * kInputBoxes<kHopper> * kBoxBytes),
+          full_(full[warp]), token_(first_token_of(warp)), stream_(stream) {
+        if (kHopper && is_elected()) {
+            for (tile::Barrier &barrier : full_) {
+                barrier.init(1);
+            }
+            prefetch_map(sources.streams);
+        }
+    }
+
+    DF_KERNEL_FN int stages() const { return !kHopper ? 1 : folds() ? 2 : kMostInputStages; }
 
     DF_KERNEL_FN void fill(uint32_t stage, int column) const {
         const uint32_t to = address(stage);
-        if constexpr (kHopper) {
-            if (is_elected()) {
-                wait_for_box_stores();
-                full_[stage].arrive_expecting(writes() ? 2 * kBoxBytes : kBoxBytes);
-                start_box_load(to, sources_.streams, {column, stream_, token_}, full_[stage]);
-                if (writes()) {
-                    start_box_load(to + kBoxBytes, sources_.block, {column, 0, token_},
-                                   full_[stage]);
-                }
-            }
-        } else {
+        if constexpr (!kHopper) {
             const int piece = tile::lane_index() % 8 * DF_RUN;
             DF_UNROLL
             for (int row = tile::lane_index() / 8; row < kWarpTokens; row += 4) {
@@ -59,12 +108,24 @@ template <bool kHopper> class InputRing {
                 start_copy_if(true, to + tile::panel_offset<kWarpTokens>(row, piece),
                               input_at(job_, token, stream_, column + piece).data);
             }
+        } else if (is_elected()) {
+            wait_for_box_stores();
+            full_[stage].arrive_expecting(stage_bytes());
+            start_box_load(to, sources_.streams, {column, stream_, token_}, full_[stage]);
+            if (writes()) {
+                start_box_load(to + kBoxBytes, sources_.block, {column, 0, token_}, full_[stage]);
+            }
+            if (folds()) {
+                start_box_load(to + 2 * kBoxBytes, sources_.shared, {column, 0, token_},
+                               full_[stage]);
+            }
         }
     }
 
     // Takes the next panel, which starts at `column`, and makes the write. Gives the stage that is
     // now free.
-    DF_KERNEL_FN uint32_t take(int column, const float (&gains)[2], Fragment (&panel)[kSlices]) {
+    DF_KERNEL_FN uint32_t take(int column, const WriteFactors &factors,
+                               Fragment (&panel)[kSlices]) {
         const uint32_t stage = reading_.stage;
         if constexpr (kHopper) {
             full_[stage].wait(reading_.turn);
@@ -72,7 +133,7 @@ template <bool kHopper> class InputRing {
             wait_for_copies();
         }
         warp_barrier();
-        reading_.advance();
+        reading_.advance(stages());
         const int lane = tile::lane_index();
         uint32_t rows[kSlices];
         DF_UNROLL
@@ -83,7 +144,10 @@ template <bool kHopper> class InputRing {
         }
         if constexpr (kHopper) {
             if (writes()) {
-                write(rows, gains, panel);
+                folds() ? write_panel<true>(rows, factors, panel)
+                        : write_panel<false>(rows, factors, panel);
+                publish_box();
+                warp_barrier();
                 if (is_elected()) {
                     start_box_store(sources_.streams, {column, stream_, token_}, address(stage));
                 }
@@ -100,42 +164,17 @@ template <bool kHopper> class InputRing {
     }
 
   private:
-    DF_KERNEL_FN uint32_t address(uint32_t stage) const {
-        return stages_ + stage * kInputBytes<kHopper>;
-    }
-
-    static DF_KERNEL_FN void write(const uint32_t (&rows)[kSlices], const float (&gains)[2],
-                                   Fragment (&panel)[kSlices]) {
-        Fragment blocks[kSlices];
-        DF_UNROLL
-        for (int slice = 0; slice < kSlices; slice++) {
-            blocks[slice] = tile::load_fragment(rows[slice] + kBoxBytes);
-        }
-        DF_UNROLL
-        for (int slice = 0; slice < kSlices; slice++) {
-            uint32_t(&words)[4] = panel[slice].word;
-            DF_UNROLL
-            for (int i = 0; i < 4; i++) {
-                const float2 stream = tile::Bf16::unpack(words[i]);
-                const float2 block = tile::Bf16::unpack(blocks[slice].word[i]);
-                words[i] = tile::Bf16::pack({residual_write(stream.x, gains[i % 2], block.x),
-                                             residual_write(stream.y, gains[i % 2], block.y)});
-            }
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                             rows[slice]),
-                         "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                         : "memory");
-        }
-        publish_box();
-        warp_barrier();
-    }
+    DF_KERNEL_FN bool writes() const { return kHopper && !Source::kIsXn && job_.inject.data; }
+    DF_KERNEL_FN bool folds() const { return writes() && job_.shared.data; }
+    DF_KERNEL_FN uint32_t stage_bytes() const { return (1 + writes() + folds()) * kBoxBytes; }
+    DF_KERNEL_FN uint32_t address(uint32_t stage) const { return boxes_ + stage * stage_bytes(); }
 
     const df_residual_job &job_;
     const Sources &sources_;
-    uint32_t stages_;
-    tile::Barrier (&full_)[kStages];
+    uint32_t boxes_;
+    tile::Barrier (&full_)[kMostInputStages];
     int token_, stream_;
-    Cursor<kStages> reading_;
+    Cursor reading_;
 };
 
 // Adds a panel of R to its tokens' squares, and multiplies it by the norm's weights at `row`.
@@ -226,108 +265,113 @@ DF_KERNEL_FN void fill_weights(Ring<kHopper> &ring, const df_residual_job &job,
     ring.end_fill();
 }
 
+// A warp's sums: of the rank's rows, of inject_weight's, and of its tokens' squares.
+template <class Source, bool kHopper> struct DownSums {
+    using Element = typename Source::Element;
+    using Engine = typename Ring<kHopper>::Engine;
+
+    Sums down[kPanels * kSlices] = {};
+    Sums inject = {};
+    float2 squares[2] = {};
+
+    DF_KERNEL_FN void start_products(Fragment (&panel)[kSlices], uint32_t stage) {
+        using View = tile::PanelColumns<kWideRank>;
+        Engine::begin(down, panel);
+        DF_UNROLL
+        for (int slice = 0; slice < kSlices; slice++) {
+            const Fragment &a = panel[slice];
+            Engine::template multiply<Element, 8>(down, a, View{stage, slice, 0}, true);
+            Engine::template multiply<Element, 8>(down + 8, a, View{stage, slice, 128}, true);
+            Engine::template multiply<Element, 4>(down + 16, a, View{stage, slice, 256}, true);
+            multiply_inject<Element, kHopper>(inject, a, View{stage, slice, kWideRank});
+        }
+        Engine::commit();
+    }
+
+    DF_KERNEL_FN void finish_products(Fragment (&panel)[kSlices]) {
+        Engine::finish(down, panel);
+        asm volatile(""
+                     : "+f"(inject.pair[0].x), "+f"(inject.pair[0].y), "+f"(inject.pair[1].x),
+                       "+f"(inject.pair[1].y));
+    }
+};
+
 // Block (x, y) takes split x of the channels, which lies within one stream, for token tile y.
+template <class Source, bool kHopper>
+DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &partials,
+                               const Sources &sources) {
+    constexpr int kWeightsAhead = kWeightStages<kHopper> - 1;
+    extern __shared__ __align__(128) Words memory[];
+    __shared__ typename Ring<kHopper>::Barriers barriers;
+    __shared__ tile::Barrier input_barriers[kWideWarps][kMostInputStages];
+    __shared__ NormRow norm_rows[kWeightStages<kHopper>];
+    const int warp = warp_index();
+    const int split = static_cast<int>(blockIdx.x);
+    const int stream = split / partials.splits_a_stream;
+    const Share share(job, split % partials.splits_a_stream, partials.splits_a_stream);
+    const uint32_t panels = panels_in<kHopper>(memory);
+    if (kHopper && threadIdx.x == 0) {
+        prefetch_map(sources.down.map);
+        prefetch_map(sources.inject.map);
+    }
+    InputRing<Source, kHopper> inputs(job, sources, panels + kWeightStages<kHopper> * kStageBytes,
+                                      input_barriers, warp, stream);
+    Ring<kHopper> ring(panels, barriers, warp);
+    const Turns<kHopper> turns(warp);
+    const auto refill = [&](uint32_t input_stage, int input_column, int weight_column) {
+        if (input_column < share.end) {
+            inputs.fill(input_stage, input_column);
+        }
+        if (weight_column < share.end) {
+            fill_weights<Source>(ring, job, sources, norm_rows, stream * job.width + weight_column);
+        }
+    };
+    wait_for_earlier_kernels();
+
+    WriteFactors factors;
+    factors.fetch(job, first_token_of(warp), stream);
+    DF_NO_UNROLL
+    for (int i = 0; i < inputs.stages(); i++) {
+        const int column = share.start + i * kPanel;
+        refill(i, column, i < kWeightsAhead ? column : share.end);
+    }
+    factors.finish(job);
+    DownSums<Source, kHopper> sums;
+    DF_NO_UNROLL
+    for (int column = share.start; column < share.end; column += kPanel) {
+        Fragment panel[kSlices];
+        const uint32_t free_stage = inputs.take(column, factors, panel);
+        const uint32_t stage = ring.acquire();
+        if (!Source::kIsXn) {
+            weigh_panel(job, tile::shared_address(norm_rows[ring.reading_stage()]), panel,
+                        sums.squares);
+        }
+        // Hopper refills after its products, when the write has left and the other warps have
+        // caught up. With fewer stages that would be too late.
+        if (!kHopper) {
+            refill(free_stage, column + kPanel, column + kPanel);
+        }
+        turns.take();
+        sums.start_products(panel, stage);
+        turns.pass(column + kPanel == share.end);
+        sums.finish_products(panel);
+        ring.release();
+        if (kHopper) {
+            refill(free_stage, column + inputs.stages() * kPanel, column + kWeightsAhead * kPanel);
+        }
+    }
+    store_partials<Source>(job, partials, first_token_of(warp), sums.down, sums.inject,
+                           sums.squares);
+    inputs.finish();
+}
+
 template <class Source, bool kHopper>
 __global__ __launch_bounds__(kWideThreads,
                              1) void down_kernel(const __grid_constant__ df_residual_job job,
                                                  const __grid_constant__ Partials partials,
                                                  const __grid_constant__ Sources sources) {
     if constexpr (!kHopper || DF_HAS_WGMMA) {
-        using Element = typename Source::Element;
-        using Engine = typename Ring<kHopper>::Engine;
-        constexpr int kWeightsAhead = kWeightStages<kHopper> - 1;
-        constexpr int kInputsAhead = kInputStages<kHopper>;
-        extern __shared__ __align__(128) Words memory[];
-        __shared__ typename Ring<kHopper>::Barriers barriers;
-        __shared__ tile::Barrier input_barriers[kWideWarps][kInputsAhead];
-        __shared__ NormRow norm_rows[kWeightStages<kHopper>];
-        const int warp = warp_index();
-        const int stream = blockIdx.x / partials.splits_a_stream;
-        const Share share(job, blockIdx.x % partials.splits_a_stream, partials.splits_a_stream);
-        const int first_column = share.first * kPanel;
-        const int end = first_column + share.panels * kPanel;
-        const int first_channel = stream * job.width;
-        const uint32_t panels = panels_in<kHopper>(memory);
-        if (kHopper && threadIdx.x < 4) {
-            const CUtensorMap *maps[] = {&sources.down.map, &sources.inject.map, &sources.streams,
-                                         &sources.block};
-            DF_UNROLL
-            for (int i = 0; i < (job.inject.data ? 4 : 3); i++) {
-                prefetch_map(*maps[i]);
-            }
-        }
-        InputRing<kHopper> inputs(job, sources, panels + kWeightStages<kHopper> * kStageBytes,
-                                  input_barriers, warp, stream);
-        Ring<kHopper> ring(panels, barriers, warp);
-        const Turns<kHopper> turns(warp);
-        wait_for_earlier_kernels();
-
-        uint32_t inject_bits[2] = {};
-        for (int half = 0; half < 2 && inputs.writes(); half++) {
-            const int token =
-                df_min(first_token_of(warp) + tile::row_of_quarter(half), job.tokens - 1);
-            inject_bits[half] = fetch_column(df_tensor_at(job.inject, token, 0), stream);
-        }
-        DF_NO_UNROLL
-        for (int i = 0; i < df_min(kInputsAhead, share.panels); i++) {
-            inputs.fill(i, first_column + i * kPanel);
-            if (i < kWeightsAhead) {
-                fill_weights<Source>(ring, job, sources, norm_rows,
-                                     first_channel + first_column + i * kPanel);
-            }
-        }
-        const float gains[2] = {residual_gain(&job, widen(inject_bits[0], job.inject.type)),
-                                residual_gain(&job, widen(inject_bits[1], job.inject.type))};
-        Sums sums[kPanels * kSlices] = {};
-        Sums inject_sums = {};
-        float2 squares[2] = {};
-        DF_NO_UNROLL
-        for (int column = first_column; column < end; column += kPanel) {
-            Fragment panel[kSlices];
-            const uint32_t free_stage = inputs.take(column, gains, panel);
-            const uint32_t stage = ring.acquire();
-            // Hopper refills after its products, when the write has left and the other warps have
-            // caught up. With fewer stages that would be too late.
-            const auto refill = [&] {
-                if (column + kInputsAhead * kPanel < end) {
-                    inputs.fill(free_stage, column + kInputsAhead * kPanel);
-                }
-                if (column + kWeightsAhead * kPanel < end) {
-                    fill_weights<Source>(ring, job, sources, norm_rows,
-                                         first_channel + column + kWeightsAhead * kPanel);
-                }
-            };
-            if (!Source::kIsXn) {
-                weigh_panel(job, tile::shared_address(norm_rows[ring.reading_stage()]), panel,
-                            squares);
-            }
-            if (!kHopper) {
-                refill();
-            }
-            turns.take();
-            Engine::begin(sums, panel);
-            DF_UNROLL
-            for (int slice = 0; slice < kSlices; slice++) {
-                using View = tile::PanelColumns<kWideRank>;
-                const Fragment &a = panel[slice];
-                Engine::template multiply<Element, 8>(sums, a, View{stage, slice, 0}, true);
-                Engine::template multiply<Element, 8>(sums + 8, a, View{stage, slice, 128}, true);
-                Engine::template multiply<Element, 4>(sums + 16, a, View{stage, slice, 256}, true);
-                multiply_inject<Element, kHopper>(inject_sums, a, View{stage, slice, kWideRank});
-            }
-            Engine::commit();
-            turns.pass(column + kPanel == end);
-            Engine::finish(sums, panel);
-            ring.release();
-            if (kHopper) {
-                refill();
-            }
-        }
-        asm volatile(""
-                     : "+f"(inject_sums.pair[0].x), "+f"(inject_sums.pair[0].y),
-                       "+f"(inject_sums.pair[1].x), "+f"(inject_sums.pair[1].y));
-        store_partials<Source>(job, partials, first_token_of(warp), sums, inject_sums, squares);
-        inputs.finish();
+        down_product<Source, kHopper>(job, partials, sources);
     }
 }
 
@@ -342,10 +386,14 @@ df_status encode_maps(const df_residual_job &job, Sources &sources) {
                        none,
                        {job.streams, job.stream_bytes, 1},
                        {job.tokens, job.r.row_bytes, kWarpTokens}}));
-    return job.inject.data
-               ? encode_map(&sources.block, job.block.data, job.width,
-                            {none, none, none, {job.tokens, job.block.row_bytes, kWarpTokens}})
-               : DF_OK;
+    const auto encode_rows = [&](CUtensorMap *map, df_tensor rows) {
+        return job.inject.data && rows.data
+                   ? encode_map(map, rows.data, job.width,
+                                {none, none, none, {job.tokens, rows.row_bytes, kWarpTokens}})
+                   : DF_OK;
+    };
+    DF_TRY(encode_rows(&sources.block, job.block));
+    return encode_rows(&sources.shared, job.shared);
 }
 
 } // namespace

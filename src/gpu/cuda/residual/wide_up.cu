@@ -135,17 +135,106 @@ DF_KERNEL_FN void load_half_hidden(const df_residual_job &job, df_tensor hidden,
     }
 }
 
-template <bool kAligned, int kType>
-DF_KERNEL_FN void store_mixed_as(df_tensor corner, int tokens, const Run (&mixed)[2][2]) {
+template <bool kAligned>
+DF_KERNEL_FN void store_mixed(df_tensor corner, int tokens, const Run (&mixed)[2][2]) {
     DF_UNROLL
     for (int i = 0; i < 4; i++) {
-        store_run<kAligned>(df_tensor_at(corner, i / 2 * 8, i % 2 * kOrderedRows),
-                            narrow(kAligned ? kType : corner.type, mixed[i / 2][i % 2]),
-                            i / 2 * 8 < tokens ? DF_RUN : 0);
+        const int token = i / 2 * 8;
+        const int column = i % 2 * kOrderedRows;
+        store_run<kAligned>(df_tensor_at(corner, token, column),
+                            narrow(corner.type, mixed[i / 2][i % 2]), token < tokens ? DF_RUN : 0);
     }
 }
 
-// Block (x, y) takes share x of the columns, in all streams, for token tile y.
+template <bool kHopper>
+DF_KERNEL_FN void fill_weights(Ring<kHopper> &ring, const WeightSource &up, int channel) {
+    if (ring.begin_fill(kStageBytes)) {
+        DF_UNROLL
+        for (int panel = 0; panel < kPanels; panel++) {
+            ring.template copy<kPanel>(panel, up, channel, panel * kPanel);
+        }
+    }
+    ring.end_fill();
+}
+
+// Block (x, y) takes share x of the columns, in all streams, for token tile y. With
+// `mixed_is_plain`, mixed has aligned rows of the operands' type.
+template <class Source, bool kHopper>
+DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partials,
+                             const WeightSource &up, df_tensor hidden, bool mixed_is_plain) {
+    using Element = typename Source::Element;
+    using Engine = typename Ring<kHopper>::Engine;
+    extern __shared__ __align__(128) Words memory[];
+    __shared__ typename Ring<kHopper>::Barriers barriers;
+    const int warp = warp_index();
+    Ring<kHopper> ring(panels_in<kHopper>(memory), barriers, warp);
+    const Turns<kHopper> turns(warp);
+    const Share share(job, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+    Input<Source> input(job, partials, first_token_of(warp));
+    Step filling = {share.start, 0};
+    Step step = filling;
+    const auto fill = [&] {
+        if (filling.column < share.end) {
+            fill_weights(ring, up, filling.channel(job));
+            input.prefetch_step(filling);
+            filling.advance(job);
+        }
+    };
+    DF_NO_UNROLL
+    for (int i = 0; i < kStages<kHopper> - 1; i++) {
+        fill();
+    }
+    const int own_token = first_token_of(warp) + tile::row_of_quarter(0);
+    const int own_column = tile::lane_index() % 4 * DF_RUN;
+    df_tensor corner = df_tensor_at(job.mixed, own_token, own_column);
+    corner.data = kept(corner.data);
+    wait_for_earlier_kernels();
+
+    input.load(step);
+    Fragment fragments[kPanels * kSlices];
+    load_half_hidden<Element>(job, known_as<Element::kType>(hidden), first_token_of(warp),
+                              fragments);
+    Run mixed[2][2] = {};
+    DF_NO_UNROLL
+    while (step.column < share.end) {
+        const Weighted<Source> xn = input.take();
+        const int column = step.column;
+        step.advance(job);
+        if (step.column < share.end) {
+            input.load(step);
+        }
+        const uint32_t stage = ring.acquire();
+        if (!kHopper) {
+            fill();
+        }
+        Sums gates[kSlices];
+        turns.take();
+        Engine::begin(gates, fragments);
+        DF_UNROLL
+        for (int slice = 0; slice < kPanels * kSlices; slice++) {
+            Engine::template multiply<Element, kSlices>(
+                gates, fragments[slice], tile::PanelColumns<kPanel>{stage, slice}, slice > 0);
+        }
+        Engine::commit();
+        turns.pass(step.column >= share.end);
+        Engine::finish(gates);
+        ring.release();
+        xn.add_gated(gates, mixed);
+        if (kHopper) {
+            fill();
+        }
+        if (step.stream == 0) {
+            const df_tensor at = df_tensor_at(corner, 0, column);
+            if (DF_RARELY(!mixed_is_plain)) {
+                store_mixed<false>(at, job.tokens - own_token, mixed);
+            } else {
+                store_mixed<true>(known_as<Element::kType>(at), job.tokens - own_token, mixed);
+            }
+            memset(mixed, 0, sizeof mixed);
+        }
+    }
+}
+
 template <class Source, bool kHopper>
 __global__ __launch_bounds__(kWideThreads,
                              1) void up_kernel(const __grid_constant__ df_residual_job job,
@@ -153,85 +242,7 @@ __global__ __launch_bounds__(kWideThreads,
                                                const __grid_constant__ WeightSource up,
                                                const df_tensor hidden, const bool mixed_is_plain) {
     if constexpr (!kHopper || DF_HAS_WGMMA) {
-        using Element = typename Source::Element;
-        using Engine = typename Ring<kHopper>::Engine;
-        extern __shared__ __align__(128) Words memory[];
-        __shared__ typename Ring<kHopper>::Barriers barriers;
-        const int warp = warp_index();
-        Ring<kHopper> ring(panels_in<kHopper>(memory), barriers, warp);
-        const Turns<kHopper> turns(warp);
-        const Share share(job, blockIdx.x, gridDim.x);
-        const int end = (share.first + share.panels) * kPanel;
-        Input<Source> input(job, partials, first_token_of(warp));
-        Step filling = {share.first * kPanel, 0};
-        Step step = filling;
-        const auto fill = [&] {
-            if (filling.column >= end) {
-                return;
-            }
-            if (ring.begin_fill(kStageBytes)) {
-                DF_UNROLL
-                for (int panel = 0; panel < kPanels; panel++) {
-                    ring.template copy<kPanel>(panel, up, filling.channel(job), panel * kPanel);
-                }
-            }
-            ring.end_fill();
-            input.prefetch_step(filling);
-            filling.advance(job);
-        };
-        DF_NO_UNROLL
-        for (int i = 0; i < kStages<kHopper> - 1; i++) {
-            fill();
-        }
-        const int own_token = first_token_of(warp) + tile::row_of_quarter(0);
-        df_tensor corner = df_tensor_at(job.mixed, own_token, tile::lane_index() % 4 * DF_RUN);
-        corner.data = kept(corner.data);
-        wait_for_earlier_kernels();
-
-        input.load(step);
-        Fragment fragments[kPanels * kSlices];
-        load_half_hidden<Element>(job, known_as<Element::kType>(hidden), first_token_of(warp),
-                                  fragments);
-        Run mixed[2][2] = {};
-        DF_NO_UNROLL
-        while (step.column < end) {
-            const Weighted<Source> xn = input.take();
-            const int column = step.column;
-            step.advance(job);
-            if (step.column < end) {
-                input.load(step);
-            }
-            const uint32_t stage = ring.acquire();
-            if (!kHopper) {
-                fill();
-            }
-            Sums gates[kSlices];
-            turns.take();
-            Engine::begin(gates, fragments);
-            DF_UNROLL
-            for (int slice = 0; slice < kPanels * kSlices; slice++) {
-                Engine::template multiply<Element, kSlices>(
-                    gates, fragments[slice], tile::PanelColumns<kPanel>{stage, slice}, slice > 0);
-            }
-            Engine::commit();
-            turns.pass(step.column >= end);
-            Engine::finish(gates);
-            ring.release();
-            xn.add_gated(gates, mixed);
-            if (kHopper) {
-                fill();
-            }
-            if (step.stream == 0) {
-                const df_tensor at = df_tensor_at(corner, 0, column);
-                if (DF_RARELY(!mixed_is_plain)) {
-                    store_mixed_as<false, 0>(at, job.tokens - own_token, mixed);
-                } else {
-                    store_mixed_as<true, Element::kType>(known_as<Element::kType>(at),
-                                                         job.tokens - own_token, mixed);
-                }
-                memset(mixed, 0, sizeof mixed);
-            }
-        }
+        up_product<Source, kHopper>(job, partials, up, hidden, mixed_is_plain);
     }
 }
 
