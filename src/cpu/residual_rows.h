@@ -33,6 +33,13 @@ static __attribute__((unused)) void store_exactly(df_tensor row, int32_t count, 
     }
 }
 
+/* The first `count` lanes, to a packed row. */
+DF_INLINE void store_lanes(df_tensor row, int32_t count, vf x) {
+    float stored[VF_LANES];
+    vf_store_as(row.type, stored, 0, x);
+    memcpy(row.data, stored, (size_t)count * df_type_bytes(row.type));
+}
+
 /* The row itself if it is whole packed vectors, or else a padded f32 copy in `scratch`. */
 DF_INLINE df_tensor as_vectors(df_tensor row, int32_t count, float *scratch) {
     if (is_packed(row) && count % VF_LANES == 0) {

@@ -150,7 +150,6 @@ static void mix_columns(const df_mix_part *part, int32_t column, int32_t count) 
     for (int32_t t = 0; t < job->tokens; t++) {
         sums[t] = vf_zero();
     }
-    float values[ROWS];
     for (int32_t c = 0; c < job->streams; c++) {
         const int32_t channel = c * job->width + column;
         df_tensor rows[ROWS];
@@ -160,13 +159,13 @@ static void mix_columns(const df_mix_part *part, int32_t column, int32_t count) 
         vf gates[DF_MIX_WINDOW];
         dot_rows(rows, job->rank, part->hidden, part->hidden_stride, job->tokens, gates);
         for (int32_t t = 0; t < job->tokens; t++) {
-            const df_tensor xn = df_f32_tensor(part->xn + t * part->xn_stride + channel, 0);
-            sums[t] = residual_add_gated(sums[t], gates[t], vf_load(padded_f32(xn, count, values)));
+            /* Lanes past `count` read on into the workspace, and are not stored. */
+            const vf xn = vf_load(part->xn + t * part->xn_stride + channel);
+            sums[t] = residual_add_gated(sums[t], gates[t], xn);
         }
     }
     for (int32_t t = 0; t < job->tokens; t++) {
-        vf_store(values, residual_mean(job, sums[t]));
-        store_exactly(df_tensor_at(job->mixed, t, column), count, values);
+        store_lanes(df_tensor_at(job->mixed, t, column), count, residual_mean(job, sums[t]));
     }
 }
 

@@ -116,7 +116,8 @@ template <class Operand, int kSteps> struct HeldWeights {
         StoredRun runs[kSteps];
         DF_UNROLL
         for (int i = 0; i < kSteps; i++) {
-            runs[i] = load_run<true>(df_tensor_at(row, 0, i * kStepDepth), count > i * kStepDepth);
+            const int column = i * kStepDepth;
+            runs[i] = load_run<true>(df_tensor_at(row, 0, column), count > column);
         }
         DF_UNROLL
         for (int i = 0; i < kSteps; i++) {
@@ -133,7 +134,8 @@ struct WarpSums {
     DF_KERNEL_FN void store(int thread, const tile::Sums (&sums)[2]) {
         DF_UNROLL
         for (int quarter = 0; quarter < 2; quarter++) {
-            float *to = &at[thread / 32][thread % 4 * 2][thread / 4 % 8 + 8 * quarter];
+            const int token = thread % 4 * 2;
+            float *to = &at[thread / 32][token][thread / 4 % 8 + 8 * quarter];
             to[0] = sums[0].pair[quarter].x + sums[1].pair[quarter].x;
             to[kRows + 4] = sums[0].pair[quarter].y + sums[1].pair[quarter].y;
         }
@@ -278,10 +280,10 @@ __global__ __launch_bounds__(kThreads,
         DF_UNROLL
         for (int i = 0; i < kWarps / 2; i++) {
             const int c = (first_warp + i) >> share_bits;
+            const int offset = c * stream_bytes;
             const bool ends_stream = ((first_warp + i) & last_share) == last_share;
-            xn_bits[i] = stores && ends_stream && c < job.streams
-                             ? fetch_bits(xn + c * stream_bytes, kType)
-                             : 0;
+            xn_bits[i] =
+                stores && ends_stream && c < job.streams ? fetch_bits(xn + offset, kType) : 0;
         }
         if (kWindow) {
             window.make<kType>(job, partials);
@@ -294,7 +296,7 @@ __global__ __launch_bounds__(kThreads,
                 held = depth;
                 weights.load(first_row, job.width - first_column, held + lane_depth(), job.rank);
             }
-            weights.multiply(sums, x + depth * df_type_bytes(kType),
+            weights.multiply(sums, df_tensor_at(known_as<kType>({x}), 0, depth).data,
                              thread / 4 % 8 < range.left ? job.rank - depth - thread % 4 * DF_RUN
                                                          : 0);
         }

@@ -91,8 +91,9 @@ DF_KERNEL_FN Run run_of_sums(const Sums *sums, int index, int half) {
     DF_UNROLL
     for (int i = 0; i < 4; i++) {
         const float2 pair = sums[2 * index + i / 2].pair[2 * (i % 2) + half];
-        run.value[2 * i] = pair.x;
-        run.value[2 * i + 1] = pair.y;
+        const int first = 2 * i;
+        run.value[first] = pair.x;
+        run.value[first + 1] = pair.y;
     }
     return run;
 }

@@ -4,6 +4,7 @@
 namespace df::residual {
 namespace {
 
+constexpr int64_t kElementBytes = 2;
 constexpr int kStageBytes = kPanels * kPanelBytes;
 template <bool kHopper> constexpr int kStages = kHopper ? 4 : 2;
 template <bool kHopper>
@@ -23,7 +24,7 @@ struct Step {
         return stream * job.width + column;
     }
     DF_KERNEL_FN int64_t offset(const df_residual_job &job) const {
-        return stream * job.stream_bytes + column * 2;
+        return stream * job.stream_bytes + column * kElementBytes;
     }
 };
 
@@ -59,7 +60,7 @@ template <class Source> class Input {
         for (int half = 0; half < 2; half++) {
             const int token = df_min(first_token + tile::row_of_quarter(half), job.tokens - 1);
             rows_[half] = kept(input_at(job, token, 0, column).data);
-            scale_rows_[half] = kept(partials.scales + token * job.streams);
+            scale_rows_[half] = kept(partials.scales + int64_t{token} * job.streams);
         }
         norm_ = kept(df_tensor_at(job.norm, 0, column).data);
     }
@@ -67,11 +68,12 @@ template <class Source> class Input {
     DF_KERNEL_FN void prefetch_step(Step step) const {
         // The four lanes of a token fetch the two halves of both their tokens' rows.
         const int lane = tile::lane_index();
-        prefetch((lane % 2 ? rows_[1] : rows_[0]) + step.offset(job_) + (lane & 2) * 32);
+        prefetch((lane % 2 ? rows_[1] : rows_[0]) + step.offset(job_) +
+                 (lane & 2) * 16 * kElementBytes);
     }
 
     DF_KERNEL_FN void load(Step step) {
-        constexpr int kSecondRun = kOrderedRows / DF_RUN;
+        constexpr int64_t kSecondRun = kOrderedRows / DF_RUN;
         DF_UNROLL
         for (int half = 0; half < 2; half++) {
             const auto *row = reinterpret_cast<const Words *>(rows_[half] + step.offset(job_));
@@ -80,7 +82,7 @@ template <class Source> class Input {
             if (!Source::kIsXn) {
                 scales_[half] = scale_rows_[half][step.stream];
                 norm_weights_[half] = reinterpret_cast<const Words *>(
-                    norm_ + step.channel(job_) * 2)[half * kSecondRun];
+                    norm_ + step.channel(job_) * kElementBytes)[half * kSecondRun];
             }
         }
     }
