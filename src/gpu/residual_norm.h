@@ -14,20 +14,21 @@ struct NormShared {
     float sums[DF_NORM_MAX_STREAMS][DF_NORM_MAX_THREADS / 32];
 };
 
-// Whether the token's write can go ahead. It also starts fetching this thread's expert runs.
-DF_KERNEL_FN bool check_experts(DF_LOCAL const df_residual_job *job, int token, int column) {
-    bool valid = true;
-    for (int e = 0; e < job->top_k; e++) {
-        const int row = job->expert_rows[int64_t(token) * job->top_k + e];
-        valid = valid && df_is_expert_row(job, row);
-        if (valid && row != DF_DROPPED_EXPERT && column < job->width && column % 16 == 0) {
-            prefetch(df_tensor_at(job->expert_outputs, row, column).data);
-        }
+// Whether the token's write can go ahead.
+DF_KERNEL_FN bool check_experts(DF_LOCAL const df_residual_job *job, Place place) {
+    if (job->top_k == 0) {
+        return true;
     }
-    if (!valid && column == 0) {
-        *job->fault = df_fault(DF_FAULT_EXPERT, job->first_token + token);
+    uint32_t is_bad = 0;
+    for (int e = lane_of(place); e < job->top_k; e += 32) {
+        is_bad |=
+            df_is_expert_row(job, job->expert_rows[int64_t(place.x) * job->top_k + e]) ? 0 : 1;
     }
-    return valid;
+    is_bad = warp_max(is_bad);
+    if (is_bad && place.index == 0) {
+        *job->fault = df_fault(DF_FAULT_EXPERT, job->first_token + place.x);
+    }
+    return !is_bad;
 }
 
 DF_KERNEL_FN Run fold_run(Run sum, float weight, Run term) {
@@ -145,7 +146,7 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
     const int streams = df_min(geometry.streams, job->streams - first);
     const int pass_columns = geometry.threads * DF_RUN;
     // Lane c works out the gain and the scale of stream c for its warp.
-    const int own = df_min(lane_of(place), streams - 1);
+    const int own = lane_of(place) < streams ? lane_of(place) : 0;
 
     StoredRun held[kStreams];
     float total = 0.0F;
@@ -158,7 +159,7 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
             held[c] = load_run<kAligned>(stream_of<kVariant>(job, token, first + c, column),
                                          c < streams ? count : 0);
         }
-        if (job->inject.data && check_experts(job, token, column)) {
+        if (job->inject.data && check_experts(job, place)) {
             const uint32_t inject = fetch_column(df_tensor_at(job->inject, token, 0), first + own);
             const Run block = block_run<kAligned>(job, token, column);
             const float gain = residual_gain(job, widen(inject, job->inject.type));

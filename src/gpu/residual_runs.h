@@ -100,13 +100,13 @@ DF_KERNEL_FN StoredRun narrow(int type, Run run) {
     StoredRun stored = {};
     if (type == DF_TYPE_BF16) {
         DF_UNROLL
-        for (int i = 0; i < DF_RUN / 2; i++) {
-            stored.part[0].word[i] = bf16_pair_from_f32(run.value[2 * i], run.value[2 * i + 1]);
+        for (int i = 0; i < DF_RUN; i += 2) {
+            stored.part[0].word[i / 2] = bf16_pair_from_f32(run.value[i], run.value[i + 1]);
         }
     } else if (type == DF_TYPE_F16) {
         DF_UNROLL
-        for (int i = 0; i < DF_RUN / 2; i++) {
-            stored.part[0].word[i] = f16_pair_from_f32(run.value[2 * i], run.value[2 * i + 1]);
+        for (int i = 0; i < DF_RUN; i += 2) {
+            stored.part[0].word[i / 2] = f16_pair_from_f32(run.value[i], run.value[i + 1]);
         }
     } else {
         DF_UNROLL

@@ -19,8 +19,20 @@ DF_KERNEL_FN void prefetch_token(const df_residual_job &job, df_norm_geometry ge
     }
 }
 
-// Blocks spend much of their life not reading, so each fetches for the one `ahead` tokens on. The
-// combine fold fetches its own rows, and more in flight slows it.
+// A warp a row starts fetching the block's own experts, which it then reads two at a time.
+DF_KERNEL_FN void prefetch_experts(const df_residual_job &job, df_norm_geometry geometry) {
+    const Place place = here();
+    for (int e = warp_of(place); e < job.top_k; e += geometry.threads / 32) {
+        const int row = job.expert_rows[int64_t{place.x} * job.top_k + e];
+        if (row != DF_DROPPED_EXPERT && df_is_expert_row(&job, row)) {
+            prefetch_range(df_tensor_at(job.expert_outputs, row, 0).data,
+                           job.width * df_type_bytes(job.expert_outputs.type), lane_of(place));
+        }
+    }
+}
+
+// Blocks spend much of their life not reading, so each fetches for the one `ahead` tokens on.
+// That slows the combine fold, which has far more to read.
 template <df_norm_variant kVariant>
 __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kVariant == DF_NORM_F32 ? 1 : 2) void norm_kernel(
     const __grid_constant__ df_residual_job job, const df_norm_geometry geometry, const int ahead) {
@@ -36,6 +48,8 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kVariant == DF_NORM_F32 ? 1 : 
     wait_for_earlier_kernels();
     if (prefetches) {
         prefetch_token(job, geometry, place.x + ahead);
+    } else if (kVariant == DF_NORM_F32) { // bf16 has enough blocks in flight without
+        prefetch_experts(job, geometry);
     }
     write_and_norm<kVariant>(&job, geometry, place, &shared);
 }

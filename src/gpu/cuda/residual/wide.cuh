@@ -136,8 +136,9 @@ struct Cursor {
     }
 };
 
-// The stages through which weights stream. With kHopper one thread fills a stage by tensor copies;
-// without, all threads copy.
+// The stages through which weights stream. With kHopper one thread fills a stage by tensor copies,
+// and warps go at their own pace. Without, all threads copy, and meet at a barrier for each stage:
+// only then may the next be filled.
 template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
   public:
     using Engine = std::conditional_t<kHopper, tile::GroupEngine, tile::WarpEngine>;
@@ -148,25 +149,25 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
 
     DF_KERNEL_FN WeightRing(uint32_t stages, Barriers &barriers, int warp)
         : stages_(stages), barriers_(barriers), warp_(warp) {
-        if (threadIdx.x == 0) {
-            for (int i = 0; i < kStages; i++) {
-                barriers.full[i].init(kHopper ? 1 : kWideThreads);
+        if constexpr (kHopper) {
+            for (int i = 0; i < kStages && threadIdx.x == 0; i++) {
+                barriers.full[i].init(1);
                 barriers.empty[i].init(kWideWarps);
             }
+            DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
+            block_barrier();
         }
-        DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
-        block_barrier();
     }
 
     // A fill is begin_fill, copies in the threads for which that is true, and end_fill.
-    DF_KERNEL_FN bool begin_fill(int bytes) const {
-        if (kHopper && (warp_ != 0 || !is_elected())) {
-            return false;
-        }
-        if (filling_.turn > 0) {
-            barriers_.empty[filling_.stage].wait(filling_.turn - 1);
-        }
+    DF_KERNEL_FN bool begin_fill([[maybe_unused]] int bytes) const {
         if constexpr (kHopper) {
+            if (warp_ != 0 || !is_elected()) {
+                return false;
+            }
+            if (filling_.turn > 0) {
+                barriers_.empty[filling_.stage].wait(filling_.turn - 1);
+            }
             filling_barrier().arrive_expecting(bytes);
         }
         return true;
@@ -205,24 +206,26 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
         }
     }
 
-    DF_KERNEL_FN void end_fill() {
-        if constexpr (!kHopper) {
-            filling_barrier().arrive_after_copies();
-        }
-        filling_.advance(kStages);
-    }
+    DF_KERNEL_FN void end_fill() { filling_.advance(kStages); }
 
     // Waits for the next stage and gives its address.
     DF_KERNEL_FN uint32_t acquire() const {
-        barriers_.full[reading_.stage].wait(reading_.turn);
-        warp_barrier();
+        if constexpr (kHopper) {
+            barriers_.full[reading_.stage].wait(reading_.turn);
+            warp_barrier();
+        } else {
+            wait_for_copies();
+            block_barrier();
+        }
         return stages_ + reading_.stage * kStageBytes;
     }
 
     DF_KERNEL_FN void release() {
-        warp_barrier();
-        if (kHopper ? is_elected() : tile::lane_index() == 0) {
-            barriers_.empty[reading_.stage].arrive();
+        if constexpr (kHopper) {
+            warp_barrier();
+            if (is_elected()) {
+                barriers_.empty[reading_.stage].arrive();
+            }
         }
         reading_.advance(kStages);
     }
