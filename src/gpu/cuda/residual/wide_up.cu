@@ -69,7 +69,7 @@ template <class Source> class Input {
         // The four lanes of a token fetch the two halves of both their tokens' rows.
         const int lane = tile::lane_index();
         prefetch((lane % 2 ? rows_[1] : rows_[0]) + step.offset(job_) +
-                 (lane & 2) * 16 * kElementBytes);
+                 (lane & 2) * (16 * kElementBytes));
     }
 
     DF_KERNEL_FN void load(Step step) {
