@@ -15,7 +15,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra>")
 if(DF_SANITIZE)
   add_compile_options(
-    "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${DF_SANITIZE};-fno-sanitize-recover=all;-g>")
+    "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${DF_SANITIZE};-fno-sanitize-recover=all;-g1>")
   add_link_options(-fsanitize=${DF_SANITIZE})
 endif()
 

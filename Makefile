@@ -6,7 +6,12 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Extra arguments, such as -DDF_CUDA=OFF or -DDF_CUDA_ARCHITECTURES=89.
 CMAKE_ARGS ?=
 
+MAKEFLAGS += --no-print-directory
 VENV_PYTHON = $(abspath $(VENV))/bin/python
+PYTHON_PATH = $(shell $(PYTHON) -c 'import sys; print(sys.executable)')
+# A spinning OpenMP thread would take a core from the test beside it.
+SHARE_CORES = OMP_WAIT_POLICY=passive
+CTEST = $(SHARE_CORES) ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.metal')
 TIDY = $(VENV)/bin/clang-tidy --quiet
 TIDY_INCLUDES = --extra-arg=-I$(CURDIR)/include --extra-arg=-idirafter$(abspath $(BUILD))/lint
@@ -15,7 +20,7 @@ CUDA_ROOT = $(patsubst %/bin/nvcc,%,$(shell command -v nvcc))
 CUDA_TIDY_FLAGS = -x cuda --cuda-host-only --cuda-path=$(CUDA_ROOT) -nocudalib -std=c++17 \
     -Wno-unknown-cuda-version -I$(CURDIR)/src -I$(CURDIR)/include -DDF_HAS_CUDA=1
 
-.PHONY: build run test test-sanitizers lint format clean
+.PHONY: build run venv test test-sanitizers lint format clean
 
 build:
 	cmake -B $(BUILD) $(CMAKE_ARGS)
@@ -32,20 +37,26 @@ $(VENV)/installed: pyproject.toml
 	$(VENV_PYTHON) -m pip install --quiet --no-compile --requirement $(VENV)/requirements.txt
 	touch $@
 
-test: $(VENV)/installed
-	$(MAKE) build CMAKE_ARGS="$(CMAKE_ARGS) -DDF_PYTHON=ON -DPython_EXECUTABLE=$(VENV_PYTHON)"
-	ctest --test-dir $(BUILD) --output-on-failure
-	PYTHONPATH=$(BUILD)/python $(VENV_PYTHON) -m pytest
+venv: $(VENV)/installed
+
+# The packages download while the library compiles.
+test:
+	$(MAKE) venv & \
+	$(MAKE) build CMAKE_ARGS="$(CMAKE_ARGS) -DDF_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON_PATH)"; \
+	built=$$?; wait $$! && exit $$built
+	$(CTEST) --test-dir $(BUILD)
+	PYTHONPATH=$(BUILD)/python $(SHARE_CORES) $(VENV_PYTHON) -m pytest
 
 test-sanitizers:
-	$(MAKE) build BUILD=$(BUILD)/sanitizers CMAKE_ARGS="-DDF_CUDA=OFF -DDF_SANITIZE=address,undefined"
-	ctest --test-dir $(BUILD)/sanitizers --output-on-failure
+	$(MAKE) build BUILD=$(BUILD)/sanitizers \
+	    CMAKE_ARGS="-DDF_CUDA=OFF -DCMAKE_C_FLAGS_RELEASE=-O1 -DDF_SANITIZE=address,undefined"
+	$(CTEST) --test-dir $(BUILD)/sanitizers
 
 # After `make test`, whose compile commands clang-tidy reads. It borrows the compiler's omp.h.
 lint: $(VENV)/installed
 	$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
 	mkdir -p $(BUILD)/lint && ln -sf $$($(CC) -print-file-name=include/omp.h) $(BUILD)/lint/
-	git ls-files '*.c' '*.cpp' ':!integrations' | \
+	git ls-files '*.c' '*.cpp' ':!integrations' $(if $(CUDA_ROOT),,':!*_cuda.c') | \
 	    xargs -n 8 -P $(JOBS) $(TIDY) -p $(BUILD) $(TIDY_INCLUDES)
 ifneq ($(CUDA_ROOT),)
 	git ls-files '*.cu' | xargs -P $(JOBS) -I{} $(TIDY) {} -- $(CUDA_TIDY_FLAGS)

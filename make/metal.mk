@@ -4,4 +4,4 @@
 test-metal:
 	cmake -B $(BUILD)/metal -DDF_CUDA=OFF
 	cmake --build $(BUILD)/metal --parallel $(JOBS) --target metal_tests
-	ctest --test-dir $(BUILD)/metal --output-on-failure --no-tests=error -R '^metal\.'
+	$(CTEST) --test-dir $(BUILD)/metal -R '^metal\.'
