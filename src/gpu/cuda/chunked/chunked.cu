@@ -26,14 +26,15 @@ bool may_have_tails(const df_job &job) {
 uintptr_t lay_out(const df_job &job, int chunks, uintptr_t start, Segment &segment) {
     const auto take = [&](auto *&array, size_t count) {
         start = (start + kPanelAlignment - 1) / kPanelAlignment * kPanelAlignment;
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): a size query has no pointer to start from
         array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(start);
         start += count * sizeof(*array);
     };
     const size_t state_floats = size_t{kStateFloats} * job.value_heads;
     const size_t carried = chunk_count(job) > chunks ? state_floats : 0;
-    take(segment.keys, chunks * team_count(job));
-    take(segment.heads, chunks * job.value_heads);
-    take(segment.ready, chunks * team_count(job));
+    take(segment.keys, static_cast<size_t>(chunks) * team_count(job));
+    take(segment.heads, static_cast<size_t>(chunks) * job.value_heads);
+    take(segment.ready, static_cast<size_t>(chunks) * team_count(job));
     take(segment.piece_count, 1);
     take(segment.pieces, chunks);
     take(segment.carry_in, carried);
@@ -71,9 +72,9 @@ bool is_aligned(df_tensor tensor) {
 // Shares out a segment's items, and returns the blocks of prepare. Where the scan leaves
 // multiprocessors free, some blocks stay beside it and get the items that they can do in its time.
 int share_out_items(const df_context *context, const df_job &job, int pieces, Segment &segment) {
-    // As measured on an H100.
+    // Tuned on an H100.
     const int item_ns = 2900 + 950 * std::min(job.group, kTeamHeads);
-    const int chunk_ns = 1500;
+    const int chunk_ns = 1300;
     // With a multiple of the teams, a block keeps its convolution weights.
     const auto rounded = [&](int blocks) {
         return blocks >= 2 * segment.teams ? blocks - blocks % segment.teams : blocks;

@@ -50,7 +50,7 @@ template <class Variant> class Loader {
         while (prepared_ == 0) {
             const bool is_ready =
                 lane_index() < left_ &&
-                read_flag(segment.ready + item_ + lane_index() * segment.teams) != 0;
+                read_flag(segment.ready + item_ + offset32(lane_index(), segment.teams)) != 0;
             prepared_ = __clz(static_cast<int>(__brev(~__ballot_sync(~0U, is_ready))));
             fence_async_global();
         }

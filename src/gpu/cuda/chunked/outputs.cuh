@@ -55,7 +55,7 @@ template <class Element, class Variant> class Outputs {
             store(runs, pass);
             fetch_gates(column(turn_), (pass + 1) % kPasses);
         }
-        end_turn(pipeline.tile_is_free, turn_, lane_);
+        end_turn(pipeline.tile_is_free, turn_);
         turn_++;
     }
 
@@ -89,7 +89,8 @@ template <class Element, class Variant> class Outputs {
         for (int run = 0; run < kRuns && kRunStride * run < channels; run++) {
             DF_UNROLL
             for (int i = 0; i < kRunChannels; i++) {
-                action(reinterpret_cast<uint16_t *>(column + 32 * run)[i], kRunStride * run + i);
+                action(reinterpret_cast<uint16_t *>(column + offset32(run, 32))[i],
+                       kRunStride * run + i);
             }
         }
         asm volatile("" ::: "memory");
@@ -101,8 +102,9 @@ template <class Element, class Variant> class Outputs {
             if (block_.segment.gates_are_aligned) {
                 DF_UNROLL
                 for (int run = 0; run < kRuns; run++) {
-                    start_copy_16(reinterpret_cast<float *>(column + 32 * run),
-                                  reinterpret_cast<const float *>(z_ + 2 * kRunStride * run));
+                    start_copy_16(
+                        reinterpret_cast<float *>(column + offset32(run, 32)),
+                        reinterpret_cast<const float *>(z_ + offset32(run, 2 * kRunStride)));
                 }
             } else {
                 for_each_element(column, [&](uint16_t &element, int channel) {
@@ -122,13 +124,13 @@ template <class Element, class Variant> class Outputs {
                 DF_UNROLL
                 for (int run = 0; run < kRuns; run++) {
                     const uint32_t *pair = y[run].pair;
-                    __stcs(reinterpret_cast<uint4 *>(y_) + 4 * run,
+                    __stcs(reinterpret_cast<uint4 *>(y_) + offset32(run, 4),
                            {pair[0], pair[1], pair[2], pair[3]});
                 }
             } else {
                 DF_UNROLL
                 for (int run = 0; run < kRuns; run++) {
-                    column(turn_)[32 * run] = y[run];
+                    column(turn_)[offset32(run, 32)] = y[run];
                 }
                 for_each_element(column(turn_), [&](uint16_t element, int channel) {
                     reinterpret_cast<uint16_t *>(y_)[channel] = element;
@@ -182,7 +184,7 @@ template <class Element, class Variant> class Outputs {
         float2 gated[kRuns][kPairs];
         DF_UNROLL
         for (int run = 0; run < kRuns; run++) {
-            const ChannelRun gates = column(turn_)[32 * run];
+            const ChannelRun gates = column(turn_)[offset32(run, 32)];
             DF_UNROLL
             for (int i = 0; i < kPairs; i++) {
                 const float4 four = multipliers[kRunStride / 4 * run + i / 2];

@@ -84,12 +84,12 @@ template <class Variant> struct Pipeline {
         const int i = lane_index();
         if (i < Variant::kStages) {
             stage_is_full[i].init(Variant::kIsHopper ? 1 : 32 * kValueWarps);
-            stage_is_free[i].init(Variant::kParts * Variant::kScanWarps);
+            stage_is_free[i].init((32 + Variant::kParts - 1) * Variant::kScanWarps);
         }
         if (i < Variant::kTiles) {
-            has_values[i].init(kValueWarps);
-            has_outputs[i].init(Variant::kScanWarps);
-            tile_is_free[i].init(Variant::kOutputWarps);
+            has_values[i].init(32 * kValueWarps);
+            has_outputs[i].init(32 * Variant::kScanWarps);
+            tile_is_free[i].init(32 * Variant::kOutputWarps);
         }
         if (i < 2 * Variant::kOutputWarps) {
             has_mail[i / 2][i % 2].init(1);
@@ -122,17 +122,9 @@ template <int kCount> DF_KERNEL_FN void wait_until_free(Barrier (&ring)[kCount],
     ring[turn % kCount].wait(turn / kCount + 1); // a new barrier counts as past an odd phase
 }
 
-// One arrival for the whole warp, in each of kBlocks blocks of the cluster or else in this one.
-template <int kBlocks = 1, int kCount>
-DF_KERNEL_FN void end_turn(Barrier (&ring)[kCount], uint32_t turn, uint32_t lane) {
-    warp_barrier();
-    if (lane < kBlocks) {
-        if constexpr (kBlocks > 1) {
-            ring[turn % kCount].arrive_in_block(lane);
-        } else {
-            ring[turn % kCount].arrive();
-        }
-    }
+// Every lane arrives. One could for all, but compute-sanitizer would report the others' accesses.
+template <int kCount> DF_KERNEL_FN void end_turn(Barrier (&ring)[kCount], uint32_t turn) {
+    ring[turn % kCount].arrive();
 }
 
 } // namespace df::chunked

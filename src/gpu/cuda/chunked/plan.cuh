@@ -42,7 +42,7 @@ class Plan {
     DF_KERNEL_FN const Item *no_item() const { return items_; }
 
     // The block's next item, in the order of the chunks.
-    DF_KERNEL_FN const Item *item_after(const Item *item) const {
+    static DF_KERNEL_FN const Item *item_after(const Item *item) {
         do {
             item++;
         } while (item->heads == 0 && item->index >= 0);

@@ -27,6 +27,7 @@ template <class Element> struct Shared {
     int next_task, solved;
 };
 
+// NOLINTBEGIN(clang-analyzer-security.ArrayBound): it cannot see that heads <= kTeamHeads
 template <class Element> struct Block {
     const df_job &job;
     const Segment &segment;
@@ -41,7 +42,7 @@ template <class Element> struct Block {
 
         const Item *item = shared.plan.no_item();
         for (int round = 0;; round++) {
-            const Item *next = shared.plan.item_after(item);
+            const Item *next = Plan::item_after(item);
             if (round == 0 && warp < kWarps / 2) {
                 shared.plan.hand_over(job, segment, warp, kWarps / 2);
                 fence_device();
@@ -137,7 +138,7 @@ template <class Element> struct Block {
             shared.convolutions[task].set(
                 Convolution::of(job, strip_of(item.key_head, task), lane_channel()));
         }
-        if (const Item &later = *shared.plan.item_after(&item); later.heads > 0) {
+        if (const Item &later = *Plan::item_after(&item); later.heads > 0) {
             const df_sequence &its = shared.plan.piece(later).sequence;
             prefetch_inputs(later.key_head, later.first_head, task, its.begin + later.token,
                             its.begin + its.length);
@@ -200,6 +201,7 @@ template <class Element> struct Block {
         }
     }
 };
+// NOLINTEND(clang-analyzer-security.ArrayBound)
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads, 1)

@@ -12,6 +12,7 @@
 
 #include "gpu/cuda/tile/operands.cuh"
 
+#include "gpu/elements.h"
 #include "gpu/gdn_geometry.h"
 #include "sequence.h"
 
@@ -148,7 +149,7 @@ DF_KERNEL_FN uint32_t held(uint32_t x) { return __shfl_sync(~0U, x, lane_index()
 
 // The entries of `by_token` for this lane's columns in a quarter of a block.
 DF_KERNEL_FN float2 column_factors(const float *by_token, int block, int quarter) {
-    return *reinterpret_cast<const float2 *>(by_token + kBlock * block +
+    return *reinterpret_cast<const float2 *>(by_token + offset32(block, kBlock) +
                                              column_of_quarter(quarter));
 }
 

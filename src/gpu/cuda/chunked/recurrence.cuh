@@ -10,10 +10,10 @@ template <class Element, class Variant> class Recurrence {
   public:
     DF_KERNEL_FN Recurrence(const ScanBlock<Variant> &block, int warp)
         : job(block.job), segment(block.segment), pipeline_(block.pipeline), head_(block.head),
-          warp_(warp), lane_(held(lane_index()) % 32), first_column_(held(column_of_quarter(0))),
-          first_tile_address_(held(shared_offset(
-              &pipeline_.tiles[0]
-                   .row[lane_ % 8 + lane_ / 16 * 8][kBlock * warp + lane_ / 8 % 2 * 8]))) {
+          part_(block.part), warp_(warp), first_column_(held(column_of_quarter(0))),
+          first_tile_address_(held(
+              shared_offset(&pipeline_.tiles[0].row[lane_index() % 8 + lane_index() / 16 * 8]
+                                                   [kBlock * warp + lane_index() / 8 % 2 * 8]))) {
         state_.first_row = block.first_channel() + kBlock * warp;
     }
 
@@ -64,24 +64,12 @@ template <class Element, class Variant> class Recurrence {
     // Where this lane points ldmatrix and stmatrix for the warp's channels of 16 tokens.
     DF_KERNEL_FN uint32_t tile_address(int block) const {
         return first_tile_address_ + turn_ % Variant::kTiles * sizeof(Tile) +
-               block * kBlock * sizeof(Tile::row[0]);
+               sizeof(Tile::row[0]) * kBlock * block;
     }
 
-    // The entries of a vector for this lane's columns.
-    struct Factors {
-        float2 pair[2 * kChunkBlocks];
-
-        // For quarter i % 4 of block i / 4.
-        DF_KERNEL_FN float2 of(int i) const { return pair[i / 2]; }
-    };
-
-    DF_KERNEL_FN Factors factors(const float *by_token) const {
-        Factors factors;
-        DF_UNROLL
-        for (int i = 0; i < 2 * kChunkBlocks; i++) {
-            factors.pair[i] = *reinterpret_cast<const float2 *>(by_token + first_column_ + 8 * i);
-        }
-        return factors;
+    // The entries of a vector for this lane's columns in quarter i % 4 of block i / 4.
+    DF_KERNEL_FN float2 factors(const float *by_token, int i) const {
+        return *reinterpret_cast<const float2 *>(by_token + first_column_ + offset32(i / 2, 8));
     }
 
     DF_KERNEL_FN const float *weights_to_stop(const HeadRecord &record, int tokens) {
@@ -121,6 +109,17 @@ template <class Element, class Variant> class Recurrence {
         }
     }
 
+    // Both blocks of a pair write to each one's stages.
+    DF_KERNEL_FN void release_stage() {
+        end_turn(pipeline_.stage_is_free, turn_);
+        if constexpr (Variant::kParts > 1) {
+            warp_barrier();
+            if (elect_one()) {
+                pipeline_.stage_is_free[turn_ % Variant::kStages].arrive_in_block(1 - part_);
+            }
+        }
+    }
+
     // Takes the state through the chunk's first `tokens`. A rehearsal leaves the buffers as they
     // are.
     DF_KERNEL_FN void step(int tokens, bool is_rehearsal) {
@@ -141,19 +140,15 @@ template <class Element, class Variant> class Recurrence {
         Engine::begin(rounded);
         multiply_keys(reads, rounded, keys, 0);
         multiply_keys(outputs, rounded, keys, kChunk);
-        Fragment residuals[kChunkBlocks]; // v, at first
-        DF_UNROLL
-        for (int n = 0; n < kChunkBlocks; n++) {
-            residuals[n] = load_transposed(tile_address(n));
-        }
-        Factors decays = factors(stage.head.decay);
         Engine::template finish<1>(reads);
+        Fragment residuals[kChunkBlocks];
         DF_UNROLL
         for (int n = 0; n < kChunkBlocks; n++) {
+            const Fragment values = load_transposed(tile_address(n));
             DF_UNROLL
             for (int i = 0; i < 4; i++) {
-                const float2 decay = decays.of(4 * n + i);
-                const float2 value = Element::unpack(residuals[n].word[i]);
+                const float2 decay = factors(stage.head.decay, 4 * n + i);
+                const float2 value = Element::unpack(values.word[i]);
                 const float2 read = reads[n].pair[i];
                 residuals[n].word[i] = Element::pack(
                     {fmaf(-decay.x, read.x, value.x), fmaf(-decay.y, read.y, value.y)});
@@ -175,13 +170,12 @@ template <class Element, class Variant> class Recurrence {
             state_.block[i / 4].pair[i % 4] = state_.block[i / 4].pair[i % 4] * decay;
         }
         Engine::pin(state_.block);
-        decays = factors(stage.head.query_decay);
         Engine::finish(updates, outputs);
-        const Factors update_weights = factors(weights);
 
         DF_UNROLL
         for (int i = 0; i < 4 * kChunkBlocks; i++) {
-            outputs[i / 4].pair[i % 4] = outputs[i / 4].pair[i % 4] * decays.of(i);
+            outputs[i / 4].pair[i % 4] =
+                outputs[i / 4].pair[i % 4] * factors(stage.head.query_decay, i);
         }
         Engine::begin(outputs);
         multiply_triangle(outputs, residuals, shared_offset(stage.head.p), true);
@@ -191,7 +185,7 @@ template <class Element, class Variant> class Recurrence {
         DF_UNROLL
         for (int i = 0; i < 4 * kChunkBlocks; i++) {
             weighted[i / 4].word[i % 4] =
-                Element::pack(updates[i / 4].pair[i % 4] * update_weights.of(i));
+                Element::pack(updates[i / 4].pair[i % 4] * factors(weights, i));
         }
         Engine::begin(weighted);
         DF_UNROLL
@@ -206,19 +200,19 @@ template <class Element, class Variant> class Recurrence {
             for (int n = 0; n < kChunkBlocks; n++) {
                 store_transposed<Variant::kIsHopper>(tile_address(n), pack<Element>(outputs[n]));
             }
-            end_turn(pipeline_.has_outputs, turn_, lane_);
+            end_turn(pipeline_.has_outputs, turn_);
         }
         Engine::finish(state_.block);
         if (!is_rehearsal) {
-            end_turn<Variant::kParts>(pipeline_.stage_is_free, turn_, lane_);
+            release_stage();
         }
     }
 
     const df_job &job;
     const Segment &segment;
     Pipeline<Variant> &pipeline_;
-    int head_, warp_;
-    uint32_t lane_, first_column_, first_tile_address_;
+    int head_, part_, warp_;
+    uint32_t first_column_, first_tile_address_;
     uint32_t turn_ = 0;
     StateRows state_;
 };

@@ -177,7 +177,7 @@ class Convolution {
         Channels x;
         DF_UNROLL
         for (int c = 0; c < kLaneChannels; c++) {
-            float sum = taps_[DF_TAPS * c] * unpack<Element>(raw.row[token]).value[c];
+            float sum = taps_[offset32(c, DF_TAPS)] * unpack<Element>(raw.row[token]).value[c];
             DF_UNROLL
             for (int tap = 1; tap < DF_TAPS; tap++) {
                 sum = fmaf(taps_[DF_TAPS * c + tap], unpack<Element>(raw.row[token + tap]).value[c],

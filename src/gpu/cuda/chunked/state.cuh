@@ -20,7 +20,7 @@ DF_KERNEL_FN StateView initial_view(const df_job &job, int slot, int head) {
 }
 
 DF_KERNEL_FN StateView carry_view(float *carry, int head) {
-    return {carry + head * kStateFloats, kSize, 1};
+    return {carry + offset32(head, kStateFloats), kSize, 1};
 }
 
 // The rows of S from `first_row` on, 16 of them.
@@ -60,7 +60,7 @@ struct StateRows {
             visit_elements(job, view, action);
             return;
         }
-        visit_pairs(job, {view.data, view.value_stride, 1}, [&](float2 &own, float *stored) {
+        visit_pairs(job, {view.data, view.value_stride, 1}, [&](float2 &own, auto *stored) {
             action(own, *reinterpret_cast<float2 *>(stored));
         });
     }
@@ -84,7 +84,7 @@ struct StateRows {
             DF_UNROLL
             for (int half = 0; half < 2; half++) {
                 if (kBlock * n < columns) {
-                    action(block[n].pair[2 * half], upper);
+                    action(block[n].pair[offset32(half, 2)], upper);
                     action(block[n].pair[2 * half + 1], upper + 8 * view.value_stride);
                 }
                 upper += 8 * view.key_stride;

@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(32 * kWarps)
                  head,
                  warp_uniform(static_cast<int>(threadIdx.x / 32)),
                  lane_index()}
-                .run(piece.state_after + head * kStateFloats);
+                .run(piece.state_after + offset32(head, kStateFloats));
         }
     }
 }

@@ -47,8 +47,9 @@ template <class Element, class Variant> class Values {
                     reinterpret_cast<Packed *>(rows[t])[lane_ % kRowLanes] = pack<Element>(values);
                 });
         }
-        end_turn(pipeline.has_values, turn_, lane_);
+        end_turn(pipeline.has_values, turn_);
         if constexpr (kBuffers > 0) {
+            warp_barrier();
             fetch(token_ + kBuffers * kChunk, turn_);
         } else {
             const df_strip strip = df_strip_of(&block_.job, DF_V, block_.head);
@@ -82,7 +83,8 @@ template <class Element, class Variant> class Values {
             DF_UNROLL
             for (int i = 0; i < kRawRows; i += 2, from += 2 * row_bytes) {
                 if (i + 1 < kRawRows || lane_ < 16) {
-                    start_copy_16(reinterpret_cast<float *>(buffer(turn)[i]) + 4 * lane_,
+                    start_copy_16(reinterpret_cast<float *>(
+                                      reinterpret_cast<float4 *>(buffer(turn)[i]) + lane_),
                                   reinterpret_cast<const float *>(from));
                 }
             }

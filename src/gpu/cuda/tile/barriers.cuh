@@ -101,6 +101,7 @@ DF_KERNEL_FN void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory
 // A flag in global memory, by which one block tells others that its writes are done. Setting it
 // takes a block barrier and fence_device first.
 
+// NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes it
 DF_KERNEL_FN void set_flag(uint32_t *flag, uint32_t value) {
     asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }

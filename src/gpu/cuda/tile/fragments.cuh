@@ -8,7 +8,7 @@
 
 #include <type_traits>
 
-#include "tensor.h"
+#include "gpu/elements.h"
 
 namespace df::tile {
 
@@ -119,7 +119,7 @@ template <class Element>
 DF_KERNEL_FN void multiply_add(Sums &sums, const Fragment &a, const Fragment &b) {
     DF_UNROLL
     for (int half = 0; half < 2; half++) {
-        float2 &upper = sums.pair[2 * half];
+        float2 &upper = sums.pair[offset32(half, 2)];
         float2 &lower = sums.pair[2 * half + 1];
         if constexpr (std::is_same_v<Element, Bf16>) {
             DF_MMA("bf16");
@@ -173,8 +173,8 @@ DF_KERNEL_FN void multiply_add(Sums &sums, const Tf32Fragment &a, const Tf32Frag
     DF_UNROLL
     for (int i = 0; i < 4; i++) {
         const int half = i % 2;
-        const uint2 *left = a.pair + i / 2 * 2;
-        float2 &upper = sums.pair[2 * half];
+        const uint2 *left = a.pair + offset32(i / 2, 2);
+        float2 &upper = sums.pair[offset32(half, 2)];
         float2 &lower = sums.pair[2 * half + 1];
         asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
             "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

@@ -83,7 +83,7 @@ struct BlockAt {
                              128, false);
     }
     DF_KERNEL_FN Fragment fragment(int /*n*/) const {
-        return load_fragment(blocks + index * sizeof(StoredBlock) + 16 * lane_index());
+        return load_fragment(blocks + index * sizeof(StoredBlock) + offset32(lane_index(), 16));
     }
 };
 
