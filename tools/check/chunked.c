@@ -6,7 +6,7 @@
 
 enum { CHUNK = 64 };
 
-/* Relative L2 error: five times the rounding of one value. FLA's is about that, or more. */
+/* Relative L2 error: about twice what random inputs give. bench/chunked.py compares with FLA. */
 static double tolerance_of(const Problem *problem) {
     return problem->inputs.dtype == DF_BF16 ? 8e-3 : 1e-3;
 }

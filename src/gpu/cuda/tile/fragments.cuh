@@ -96,6 +96,7 @@ template <bool kHasStmatrix> DF_KERNEL_FN void store_transposed(uint32_t address
             "r"(f.word[0]), "r"(f.word[1]), "r"(f.word[2]), "r"(f.word[3])
             : "memory");
     } else {
+        warp_barrier(); // like stmatrix, so other lanes have read what this one overwrites
         DF_UNROLL
         for (int i = 0; i < 4; i++) {
             const uint32_t row = __shfl_sync(~0U, address, 8 * i + lane_index() / 4);
