@@ -89,10 +89,7 @@ class Barrier {
     uint64_t word_;
 };
 
-// Orders ordinary accesses before it with bulk copies and wgmma after it. From sm_90 on.
-DF_KERNEL_FN void fence_async_units() { DF_SM90_PTX("fence.proxy.async;" ::: "memory"); }
-
-// The same for global memory alone.
+// Orders ordinary accesses to global memory before it with bulk copies after it. From sm_90 on.
 DF_KERNEL_FN void fence_async_global() { DF_SM90_PTX("fence.proxy.async.global;" ::: "memory"); }
 
 // Orders this thread's accesses to global memory for the whole device.
