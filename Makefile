@@ -15,7 +15,7 @@ CTEST = $(SHARE_CORES) ctest --parallel $(JOBS) --output-on-failure --no-tests=e
 SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.metal')
 TIDY = $(VENV)/bin/clang-tidy --quiet
 TIDY_INCLUDES = --extra-arg=-I$(CURDIR)/include --extra-arg=-idirafter$(abspath $(BUILD))/lint
-CUDA_ROOT = $(patsubst %/bin/nvcc,%,$(shell command -v nvcc))
+CUDA_ROOT = $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v nvcc)))
 # clang does not take nvcc's command lines.
 CUDA_TIDY_FLAGS = -x cuda --cuda-host-only --cuda-path=$(CUDA_ROOT) -nocudalib -std=c++17 \
     -Wno-unknown-cuda-version -I$(CURDIR)/src -I$(CURDIR)/include -DDF_HAS_CUDA=1
@@ -52,10 +52,11 @@ test-sanitizers:
 	    CMAKE_ARGS="-DDF_CUDA=OFF -DCMAKE_C_FLAGS_RELEASE=-O1 -DDF_SANITIZE=address,undefined"
 	$(CTEST) --test-dir $(BUILD)/sanitizers
 
-# After `make test`, whose compile commands clang-tidy reads. It borrows the compiler's omp.h.
+# After `make test`, whose compile commands clang-tidy reads. It borrows the compiler's headers.
 lint: $(VENV)/installed
 	$(VENV)/bin/clang-format --dry-run --Werror $(SOURCES)
-	mkdir -p $(BUILD)/lint && ln -sf $$($(CC) -print-file-name=include/omp.h) $(BUILD)/lint/
+	mkdir -p $(BUILD)/lint
+	ln -sf $(addprefix $(shell $(CC) -print-file-name=include)/,omp.h sanitizer) $(BUILD)/lint/
 	git ls-files '*.c' '*.cpp' ':!integrations' $(if $(CUDA_ROOT),,':!*_cuda.c') | \
 	    xargs -n 8 -P $(JOBS) $(TIDY) -p $(BUILD) $(TIDY_INCLUDES)
 ifneq ($(CUDA_ROOT),)

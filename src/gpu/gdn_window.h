@@ -156,7 +156,7 @@ DF_KERNEL_FN void prepare_whole_heads(DF_LOCAL const WindowBlock<CHUNKS, ROWS> &
             const RawViews views =
                 raw_views(job, strip_views(job, piece_of(whole, column, kColumns), block.lane),
                           block.sequence, block.oldest);
-            RunBits<CHUNKS / 2, DF_WINDOW_RUN_TOKENS(kColumns)> bits = {};
+            RunBits<CHUNKS / 2, DF_WINDOW_RUN_TOKENS(int(kColumns))> bits = {};
             fetch_run(job, views, tokens, block.lane, bits);
             block.stage_run(views, tokens, bits, block.staged(strip) + column);
         }
