@@ -70,13 +70,14 @@ class Layer:
         self.inputs = gdn_inputs(HEADLINE, case.batch * case.tokens, "cuda", dtype, seed)
         self.pools = gdn_pools(self.weights, case.batch, dtype, seed)
         self.y = torch.empty_like(self.inputs[1])
+        # Beside the cache, the plain call reads its slots from the device as the cache does.
+        slots = torch.arange(case.batch, dtype=torch.int32, device="cuda")
+        self.batch: dict[str, Any] = {"slots": slots} if case.journal else {"sequences": case.batch}
 
     def __call__(self) -> torch.Tensor:
-        batch, _, accepted, _, chunked = self.case
+        _, _, accepted, _, chunked = self.case
         tensors = (*self.inputs, *self.pools)
-        return df.gdn(
-            self.weights, *tensors, accepted, exact=not chunked, sequences=batch, out=self.y
-        )
+        return df.gdn(self.weights, *tensors, accepted, exact=not chunked, out=self.y, **self.batch)
 
     def peer(self) -> Any:
         import fla_peer

@@ -31,7 +31,8 @@ extern "C" {
 #define DF_VERSION "0.1.0"
 #define DF_ABI_VERSION 1
 
-/* Limits. Anything past them is refused. */
+/* Limits. Anything past them is refused, and so is a tensor or cache that spans more than 2^48
+ * elements. */
 enum {
     DF_MAX_HEAD_SIZE = 256,    /* K and V are multiples of 16 up to this */
     DF_MAX_HEADS = 1024,       /* Hk and Hv */
@@ -159,8 +160,10 @@ typedef struct df_matrix {
  * delta  d = beta (v - g S k),  S = g S + d k^T,  o = S q                            S is V x K
  * post   y = o / sqrt(mean o^2 + eps) norm_weight gate(z)
  *
- * A token's y and the committed state have the same bits on every back end, whatever the window,
- * commit point, batch, slot, layout or thread count. (Which NaN a NaN is, is not specified.) */
+ * On the exact path, a token's y and the committed state have the same bits on every back end,
+ * whatever the window, commit point, batch, slot, layout or thread count. docs/numerics.md has the
+ * two exceptions: a NaN's payload, and on Arm, results within a rounding of the smallest normal
+ * number. */
 
 typedef enum df_head_order {
     DF_HEADS_GROUPED, /* value head h reads key head h / (Hv / Hk): Hugging Face, vLLM, SGLang */
