@@ -84,7 +84,7 @@ template <class Variant> struct Pipeline {
         const int i = lane_index();
         if (i < Variant::kStages) {
             stage_is_full[i].init(Variant::kIsHopper ? 1 : 32 * kValueWarps);
-            stage_is_free[i].init((32 + Variant::kParts - 1) * Variant::kScanWarps);
+            stage_is_free[i].init(32 * Variant::kParts * Variant::kScanWarps);
         }
         if (i < Variant::kTiles) {
             has_values[i].init(32 * kValueWarps);

@@ -113,10 +113,7 @@ template <class Element, class Variant> class Recurrence {
     DF_KERNEL_FN void release_stage() {
         end_turn(pipeline_.stage_is_free, turn_);
         if constexpr (Variant::kParts > 1) {
-            warp_barrier();
-            if (elect_one()) {
-                pipeline_.stage_is_free[turn_ % Variant::kStages].arrive_in_block(1 - part_);
-            }
+            pipeline_.stage_is_free[turn_ % Variant::kStages].arrive_in_block(1 - part_);
         }
     }
 
