@@ -213,12 +213,6 @@ DF_KERNEL_FN void cluster_check_in() {
     DF_SM90_PTX("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-// The same place in the shared memory of block `rank` of the cluster.
-DF_KERNEL_FN float *in_cluster_block(float *shared, [[maybe_unused]] int rank) {
-    DF_SM90_PTX("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-    return shared;
-}
-
 // A mailbox is 8 aligned bytes of shared memory that count what other blocks of the cluster have
 // sent, so the exchange needs no fence. One thread opens it before the cluster checks in.
 DF_KERNEL_FN void open_mailbox([[maybe_unused]] float *mailbox) {
