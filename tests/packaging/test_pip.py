@@ -18,7 +18,7 @@ def python(tmp_path, monkeypatch):
     """Runs a new environment's Python outside the checkout. It borrows our torch."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
     home = tmp_path / "venv"
-    venv.create(home, with_pip=True)
+    venv.create(home)  # pip is borrowed too: its own would bring a setuptools too old for torch
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
 
