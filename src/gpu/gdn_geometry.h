@@ -61,18 +61,4 @@ typedef struct df_window_geometry {
     int32_t k_at, v_at, gates_at, old_k_at, old_delta_at, old_decay_at, mailbox_at, bulk_at;
 } df_window_geometry;
 
-/* One pass of the prompt kernels over rows `begin` to `end` of the batch. */
-typedef struct df_prompt_pass {
-    int32_t begin, end;
-    int32_t origin;            /* the batch row that is row 0 of the job's features and o */
-    int32_t shortest, longest; /* sequences of other lengths are not this pass's */
-    int32_t stage_tokens;      /* the scan has two stages of this many in shared memory */
-    int32_t sequence_step;     /* the scan's grid z */
-    bool states_are_aligned;
-    DF_GLOBAL int32_t *live; /* which rows the scan has run; NULL for a stage alone */
-    /* The state of the sequence that crosses `begin`, and of the one that crosses `end`. */
-    DF_GLOBAL float *carry_in;
-    DF_GLOBAL float *carry_out;
-} df_prompt_pass;
-
 #endif

@@ -1,65 +1,9 @@
 #include "gpu/gdn_plan.h"
 
 #include "error.h"
-#include "gdn_job.h"
+#include "gpu/gdn_plan_common.h"
 
-enum {
-    MAX_CLUSTER = 8,
-    MAX_GRID_Y = 65535,
-    PROMPT_THREADS = DF_PROMPT_WARPS * DF_WARP,
-    /* The features of a pass stay in an H100's L2 cache from one kernel to the next. */
-    PASS_BYTES = 21 << 20,
-    ALIGNMENT = 256,
-};
-
-#define TILING_SIZES(name, chunks, rows) {16 * (chunks), 8 * (rows)},
-static const struct {
-    int32_t columns, warp_rows;
-} tilings[DF_TILINGS] = {DF_FOR_EACH_TILING(TILING_SIZES)};
-
-/* A thin tiling does more loads for each FMA, but gives a head twice the warps. */
-static int32_t tiling_of(const df_job *job, bool thin) {
-    if (job->key_size <= 64) {
-        return DF_TILING_64;
-    }
-    return job->key_size > 128 ? DF_TILING_256 : thin ? DF_TILING_128_THIN : DF_TILING_128;
-}
-
-static bool is_quad_aligned(const df_job_states *states) {
-    return (uintptr_t)states->data % 16 == 0 &&
-           (states->slot_stride | states->head_stride) % 4 == 0;
-}
-
-static bool states_are_aligned(const df_job_states *states) {
-    return is_quad_aligned(states) && states->key_stride == 1 && states->value_stride % 4 == 0;
-}
-
-static bool is_packed_as(df_tensor tensor, int32_t bytes) {
-    return !tensor.data || (df_type_bytes(tensor.type) == bytes && tensor.column_bytes == bytes);
-}
-
-/* Tensors that the job lacks fit any form, so a stage alone can have a tuned one. */
-static int32_t form_of(const df_job *job) {
-    const int32_t bytes = df_type_bytes(job->has_pre ? job->inputs[DF_Q].type : job->output.type);
-    bool fits = (job->has_pre || job->has_post) && job->key_size == DF_TUNED_HEAD_SIZE &&
-                job->value_size == DF_TUNED_HEAD_SIZE && is_packed_as(job->inputs[DF_Q], bytes) &&
-                is_packed_as(job->z, bytes) && is_packed_as(job->output, bytes) &&
-                is_packed_as(job->o, 4);
-    for (int32_t input = 0; input < DF_INPUTS; input++) {
-        fits &= is_packed_as(job->features[input], 4);
-    }
-    return !fits ? DF_FORM_ANY : bytes == 4 ? DF_FORM_F32 : DF_FORM_16_BIT;
-}
-
-static df_status enqueue(const df_gpu *gpu, df_gdn_launch launch) {
-    return gpu->launch(gpu->context, &launch);
-}
-
-/* Enough shared memory to keep other blocks off a multiprocessor. A grid that starts early needs
- * this to spread out: its blocks would crowd onto the first multiprocessors to come free. */
-static int32_t without_company(const df_gpu *gpu, int32_t shared_bytes) {
-    return df_max(shared_bytes, gpu->shared_bytes / 2 + 1024);
-}
+enum { MAX_CLUSTER = 8 };
 
 /* ---- Windows ---- */
 
@@ -92,8 +36,7 @@ static bool one_head_fits(const df_gpu *gpu, const df_job *job, int32_t tokens) 
     return lay_out_window(job, &geometry) <= gpu->shared_bytes;
 }
 
-/* Longer sequences go to the prompt kernels, which cannot verify. */
-static int32_t longest_window(const df_gpu *gpu, const df_job *job) {
+int32_t df_gpu_longest_window(const df_gpu *gpu, const df_job *job) {
     return job->journal.verifies || one_head_fits(gpu, job, DF_WINDOW_TOKENS)
                ? DF_WINDOW_TOKENS
                : DF_WINDOW_TOKENS / 2;
@@ -182,7 +125,7 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
     const bool moves_history = job->has_pre && (batch->commit_counts || batch->commit_count != 0 ||
                                                 batch->checkpoints > 0);
     df_window_geometry geometry = {
-        .tokens = df_min(batch->max_length, longest_window(gpu, job)),
+        .tokens = df_min(batch->max_length, df_gpu_longest_window(gpu, job)),
         .moves_history = moves_history,
         .starts_early = gpu->starts_early,
         .states_are_aligned = states_are_aligned(states),
@@ -220,7 +163,7 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
 }
 
 bool df_gpu_may_have_prompts(const df_gpu *gpu, const df_job *job) {
-    return job->batch.max_length > longest_window(gpu, job);
+    return job->batch.max_length > df_gpu_longest_window(gpu, job);
 }
 
 df_status df_gpu_run_windows(const df_gpu *gpu, df_job *job) {
@@ -231,7 +174,7 @@ df_status df_gpu_run_windows(const df_gpu *gpu, df_job *job) {
         job->journal.write_back_after = is_small ? 4 : DF_MAX_WRITE_BACK_AFTER;
     }
     /* If a window leaves no room for the journal, the states are brought up to date first. */
-    const int32_t tokens = df_min(job->batch.max_length, longest_window(gpu, job));
+    const int32_t tokens = df_min(job->batch.max_length, df_gpu_longest_window(gpu, job));
     const bool replays = job->journal.verifies && one_head_fits(gpu, job, tokens);
     if (!replays) {
         job->journal.max_pending = 0;
@@ -250,137 +193,6 @@ df_status df_gpu_run_windows(const df_gpu *gpu, df_job *job) {
     }
     return job->batch.cu_seqlens || !df_gpu_may_have_prompts(gpu, job) ? launch_window(gpu, job)
                                                                        : DF_OK;
-}
-
-/* ---- Prompts ---- */
-
-static df_status launch_warps(const df_gpu *gpu, df_gdn_kernel kernel, bool is_wide, int32_t warps,
-                              int32_t grid_y, const df_job *job, const df_prompt_pass *pass) {
-    return enqueue(
-        gpu, (df_gdn_launch){.kernel = kernel,
-                             .variant = is_wide,
-                             .form = kernel == DF_KERNEL_HISTORIES ? DF_FORM_ANY : form_of(job),
-                             .grid = {df_ceil_div(warps, DF_PROMPT_WARPS), grid_y, 1},
-                             .threads = PROMPT_THREADS,
-                             .arguments = {job, pass}});
-}
-
-static df_status launch_pre(const df_gpu *gpu, const df_job *job, const df_prompt_pass *pass) {
-    const bool is_wide = df_max(job->key_size, job->value_size) > DF_PIECE;
-    return launch_warps(gpu, DF_KERNEL_PRE, is_wide,
-                        df_strip_count(job) + df_ceil_div(job->value_heads, DF_GATE_HEADS),
-                        df_ceil_div(pass->end - pass->begin, DF_RUN_TOKENS), job, pass);
-}
-
-static df_status launch_post(const df_gpu *gpu, const df_job *job, const df_prompt_pass *pass) {
-    return launch_warps(gpu, DF_KERNEL_POST, job->value_size > DF_PIECE, job->value_heads,
-                        pass->end - pass->begin, job, pass);
-}
-
-static df_status launch_scan(const df_gpu *gpu, const df_job *job, df_prompt_pass *pass) {
-    /* Thin while that leaves each of a multiprocessor's four schedulers at most one warp. */
-    const int32_t thin_rows = DF_PROMPT_WARPS * tilings[DF_TILING_128_THIN].warp_rows;
-    const int32_t sequences =
-        df_min(job->batch.sequences, df_ceil_div(pass->end - pass->begin, DF_WINDOW_TOKENS) + 1);
-    const int32_t tiling =
-        tiling_of(job, df_job_width(job) <= (int64_t)thin_rows * gpu->multiprocessors);
-    const int32_t rows = DF_PROMPT_WARPS * tilings[tiling].warp_rows;
-    const int32_t blocks = df_ceil_div(job->value_size, rows);
-    const int32_t token_bytes =
-        2 * (2 * tilings[tiling].columns + rows + 2) * (int32_t)sizeof(float);
-    pass->stage_tokens = df_min(gpu->shared_bytes / token_bytes / 2 * 2, 32);
-    pass->sequence_step =
-        df_min(sequences, df_ceil_div(4 * gpu->multiprocessors, blocks * job->value_heads));
-    int32_t shared_bytes = pass->stage_tokens * token_bytes;
-    if (gpu->starts_early &&
-        blocks * job->value_heads * pass->sequence_step <= gpu->multiprocessors) {
-        shared_bytes = without_company(gpu, shared_bytes);
-    }
-    return enqueue(gpu, (df_gdn_launch){.kernel = DF_KERNEL_SCAN,
-                                        .variant = tiling,
-                                        .grid = {blocks, job->value_heads, pass->sequence_step},
-                                        .threads = PROMPT_THREADS,
-                                        .shared_bytes = shared_bytes,
-                                        .arguments = {job, pass}});
-}
-
-/* The workspace: two carried states if there are several passes, then for the rows of a pass the
- * features and a word that says whether the row is live. */
-static int32_t row_bytes(const df_job *job) {
-    return (int32_t)(df_job_channels(job) + 2 * (int64_t)job->value_heads + 1) *
-           (int32_t)sizeof(float);
-}
-
-static int32_t pass_rows(const df_job *job) {
-    const int32_t fitting =
-        df_max(PASS_BYTES / row_bytes(job) / DF_WINDOW_TOKENS, 1) * DF_WINDOW_TOKENS;
-    return df_min(df_min(fitting, MAX_GRID_Y), job->batch.tokens);
-}
-
-static int64_t carry_floats(const df_job *job) {
-    return pass_rows(job) < job->batch.tokens ? df_job_width(job) * job->key_size : 0;
-}
-
-size_t df_gpu_workspace(const df_gpu *gpu, const df_job *job) {
-    if (!df_gpu_may_have_prompts(gpu, job)) {
-        return 0;
-    }
-    return ALIGNMENT + 2 * (size_t)carry_floats(job) * sizeof(float) +
-           (size_t)pass_rows(job) * (size_t)row_bytes(job);
-}
-
-df_status df_gpu_run_prompts(const df_gpu *gpu, df_job *job) {
-    const int32_t rows = pass_rows(job);
-    char *start = gpu->context->workspace;
-    float *carries = (float *)(start + -(uintptr_t)start % ALIGNMENT);
-    float *next = carries + 2 * carry_floats(job);
-    for (int32_t input = 0; input < DF_INPUTS; input++) {
-        job->features[input] = df_f32_tensor(next, df_job_columns(job, input));
-        next += rows * df_job_columns(job, input);
-    }
-    job->o = job->features[DF_V];
-    df_prompt_pass pass = {.shortest = longest_window(gpu, job) + 1,
-                           .longest = DF_MAX_TOKENS,
-                           .states_are_aligned = states_are_aligned(&job->states),
-                           .live = (int32_t *)next};
-    for (int32_t index = 0; pass.end < job->batch.tokens; index++) {
-        pass.begin = pass.origin = pass.end;
-        pass.end = df_min(pass.begin + rows, job->batch.tokens);
-        pass.carry_in = carries + index % 2 * carry_floats(job);
-        pass.carry_out = carries + (index + 1) % 2 * carry_floats(job);
-        DF_TRY(launch_pre(gpu, job, &pass));
-        DF_TRY(launch_scan(gpu, job, &pass));
-        DF_TRY(launch_post(gpu, job, &pass));
-    }
-    return job->has_pre ? df_gpu_store_histories(gpu, job, pass.shortest, pass.longest) : DF_OK;
-}
-
-df_status df_gpu_store_histories(const df_gpu *gpu, const df_job *job, int32_t shortest,
-                                 int32_t longest) {
-    const df_prompt_pass pass = {.shortest = shortest, .longest = longest};
-    return launch_warps(gpu, DF_KERNEL_HISTORIES, false, df_strip_count(job), job->batch.sequences,
-                        job, &pass);
-}
-
-static df_status run_stage_alone(const df_gpu *gpu, const df_job *job,
-                                 df_status (*launch)(const df_gpu *, const df_job *,
-                                                     const df_prompt_pass *)) {
-    df_prompt_pass pass = {0};
-    while (pass.end < job->batch.tokens) {
-        pass.begin = pass.end;
-        pass.end = df_min(pass.begin + MAX_GRID_Y, job->batch.tokens);
-        DF_TRY(launch(gpu, job, &pass));
-    }
-    return DF_OK;
-}
-
-df_status df_gpu_pre(const df_gpu *gpu, const df_job *job) {
-    DF_TRY(run_stage_alone(gpu, job, launch_pre));
-    return df_gpu_store_histories(gpu, job, 1, DF_MAX_TOKENS);
-}
-
-df_status df_gpu_post(const df_gpu *gpu, const df_job *job) {
-    return run_stage_alone(gpu, job, launch_post);
 }
 
 /* ---- The cache ---- */

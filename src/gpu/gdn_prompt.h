@@ -2,6 +2,7 @@
 // post take one warp a head, with no barrier and no shared memory, and also serve alone.
 #pragma once
 
+#include "gpu/gdn_prompt_geometry.h"
 #include "gpu/gdn_stages.h"
 #include "gpu/gdn_state.h"
 

@@ -5,7 +5,7 @@
 #ifndef DF_METAL_KERNELS_H
 #define DF_METAL_KERNELS_H
 
-#include "gpu/gdn_geometry.h"
+#include "gpu/gdn_prompt_geometry.h"
 #include "gpu/residual_geometry.h"
 #include "journal.h"
 
