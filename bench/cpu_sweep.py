@@ -2,18 +2,8 @@
 
 import torch
 
-import deltafold as df
 from cpu_gdn import Case, run_cases
-from seeded import LAYERS
-
-SHAPES = {
-    "16/16": df.GdnShape(16, 16, 128, 128),
-    "16/32": df.GdnShape(16, 32, 128, 128),
-    "16/64": df.GdnShape(16, 64, 128, 128),
-    "2/6": df.GdnShape(2, 6, 128, 128),
-    "16/48x64": df.GdnShape(16, 48, 64, 64),
-    "16/32x96/192": df.GdnShape(16, 32, 96, 192),
-}
+from seeded import LAYERS, SHAPES
 
 
 def variants(prefix: str, case: Case) -> dict[str, Case]:

@@ -11,10 +11,9 @@ from torch.nn import functional
 import deltafold as df
 from harness import (
     Row,
-    Timer,
     add_compile_jobs,
+    eager_timer,
     graph_timer,
-    host_timer,
     medians,
     parser_for,
     prepare_peer_quickly,
@@ -136,14 +135,6 @@ def peer_of(case: Case) -> Callable[..., Any]:
 
     function: Callable[..., Any] = getattr(gated_delta_rule, case.function)
     return function
-
-
-def eager_timer(work: Callable[[], object], calls: int) -> Timer:
-    def run_to_the_end() -> None:
-        work()
-        torch.cuda.synchronize()
-
-    return host_timer(run_to_the_end, calls)
 
 
 def measure(case: Case, rounds: int) -> Row:

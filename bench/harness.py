@@ -61,6 +61,14 @@ def host_timer(work: Callable[[], object], calls: int = 1, pause: float = 0.0) -
     return timer
 
 
+def eager_timer(work: Callable[[], object], calls: int) -> Timer:
+    def run_to_the_end() -> None:
+        work()
+        torch.cuda.synchronize()
+
+    return host_timer(run_to_the_end, calls)
+
+
 def graph_timer(work: Callable[[], object], calls: int = 1) -> Timer:
     """Microseconds for each of the `calls` in `work`, replayed as a CUDA graph."""
     work()

@@ -10,6 +10,14 @@ from deltafold._weights import Gate
 
 HEADLINE = df.GdnShape(key_heads=16, value_heads=48, key_size=128, value_size=128)
 LAYERS = 36
+SHAPES = {
+    "16/16": df.GdnShape(16, 16, 128, 128),
+    "16/32": df.GdnShape(16, 32, 128, 128),
+    "16/64": df.GdnShape(16, 64, 128, 128),
+    "2/6": df.GdnShape(2, 6, 128, 128),
+    "16/48x64": df.GdnShape(16, 48, 64, 64),
+    "16/32x96/192": df.GdnShape(16, 32, 96, 192),
+}
 
 
 def real_gates(heads: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
