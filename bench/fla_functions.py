@@ -18,12 +18,12 @@ from harness import (
     parser_for,
     prepare_peer_quickly,
     report,
-    require_agreement,
 )
-from seeded import real_gates
+from seeded import real_gates, relative_error
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 CHUNK, RECURRENT = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"
+COMPILE_SHARES = 2  # of each case, to keep the processes evenly busy
 
 
 class Case(NamedTuple):
@@ -141,10 +141,7 @@ def measure(case: Case, rounds: int) -> Row:
     functions = {"deltafold": getattr(df, case.function), "FLA": peer_of(case)}
     arguments = arguments_of(case)
     ours, theirs = (function(**arguments) for function in functions.values())
-    for what, peer, own in zip(("output", "final state"), theirs, ours, strict=True):
-        require_agreement(
-            f"FLA's {what} for {case}", peer, own, 0.02 if case.dtype == BF16 else 3e-3
-        )
+    differences = [relative_error(*pair) for pair in zip(theirs, ours, strict=True)]
 
     # A decoding step's states pass through the L2 cache, as those of a model's layers do.
     calls = max(36 // case.batch, 4) if case.raw_gates else 4
@@ -164,13 +161,15 @@ def measure(case: Case, rounds: int) -> Row:
         own_time, peer_time = times[f"deltafold{mode}"], times[f"FLA{mode}"]
         row |= {f"deltafold{mode}": own_time, f"FLA{mode}": peer_time}
         row[f"speed-up{mode}"] = peer_time / own_time
-    return row
+    bound = 0.02 if case.dtype == BF16 else 3e-3
+    agrees = all(difference < bound for difference in differences)
+    return row | {"difference, 1e-4": 1e4 * max(differences), "agrees": agrees}
 
 
-def compile_peer(case: Case) -> None:
+def compile_peer(case: Case, share: int) -> None:
     import fla_peer
 
-    fla_peer.compile_share(partial(peer_of(case), **arguments_of(case)), 0, 1)
+    fla_peer.compile_share(partial(peer_of(case), **arguments_of(case)), share, COMPILE_SHARES)
 
 
 def main() -> None:
@@ -180,13 +179,16 @@ def main() -> None:
     options = parser.parse_args()
     cases = [case for group in options.rows for case in GROUPS[group]]
     if options.compile_jobs:
-        prepare_peer_quickly(compile_peer, [(case,) for case in cases], options.compile_jobs)
+        tasks = [(case, share) for share in range(COMPILE_SHARES) for case in cases]
+        prepare_peer_quickly(compile_peer, tasks, options.compile_jobs)
     rows = []
     with torch.inference_mode():
         for case in cases:
             rows.append(measure(case, options.rounds))
             print(rows[-1], file=sys.stderr)
     report("FLA's functions, in a CUDA graph and eager, µs", "cuda", rows, options.json)
+    if differing := [str(row["case"]) for row in rows if not row["agrees"]]:
+        raise SystemExit(f"FLA's output or final state differs from deltafold's: {differing}")
 
 
 if __name__ == "__main__":
