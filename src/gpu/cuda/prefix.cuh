@@ -213,16 +213,31 @@ DF_KERNEL_FN void cluster_check_in() {
     DF_SM90_PTX("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-// A mailbox is 8 aligned bytes of shared memory that count what other blocks of the cluster have
-// sent, so the exchange needs no fence. One thread opens it before the cluster checks in.
-DF_KERNEL_FN void open_mailbox([[maybe_unused]] float *mailbox) {
-    DF_SM90_PTX("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                    shared_offset(mailbox))
-                : "memory");
+// A barrier in 8 aligned bytes of shared memory (mbarrier). It completes a phase after a fixed
+// number of arrivals, then starts the next.
+DF_KERNEL_FN void init_barrier(void *barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_offset(barrier)), "r"(arrivals)
+                 : "memory");
 }
 
-// Once, by one thread.
-DF_KERNEL_FN void expect_mail([[maybe_unused]] float *mailbox, [[maybe_unused]] int bytes) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define DF_POLL(order) "mbarrier.try_wait.parity" order ".shared.b64 p, [%0], %1;"
+#else
+#define DF_POLL(order) "mbarrier.test_wait.parity.shared.b64 p, [%0], %1;"
+#endif
+
+// Takes a barrier's offset, and the parity of the phase whose end it waits for.
+#define DF_PTX_WAIT_FOR_PHASE(order) "{ .reg .pred p; again: " DF_POLL(order) "@!p bra again; }"
+
+// A mailbox is a barrier that counts what other blocks of the cluster have sent, so the exchange
+// needs no fence. One thread opens it before the cluster checks in.
+DF_KERNEL_FN void open_mailbox(float *mailbox) {
+    init_barrier(mailbox, 1);
+    DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Arrives, and holds the phase open until `bytes` have come. By one thread.
+DF_KERNEL_FN void expect_mail([[maybe_unused]] void *mailbox, [[maybe_unused]] int bytes) {
     DF_SM90_PTX(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_offset(mailbox)),
         "r"(bytes)
@@ -232,7 +247,7 @@ DF_KERNEL_FN void expect_mail([[maybe_unused]] float *mailbox, [[maybe_unused]] 
 // Copies a float of this block's shared memory to the same place in block `rank`.
 DF_KERNEL_FN void send_to_block_if([[maybe_unused]] bool condition,
                                    [[maybe_unused]] const float *shared,
-                                   [[maybe_unused]] float *mailbox, [[maybe_unused]] int rank) {
+                                   [[maybe_unused]] void *mailbox, [[maybe_unused]] int rank) {
     DF_SM90_PTX(
         "{ .reg .u32 to, box, bits; .reg .pred p; setp.ne.u32 p, %3, 0;"
         "mapa.shared::cluster.u32 to, %0, %2;"
@@ -244,11 +259,9 @@ DF_KERNEL_FN void send_to_block_if([[maybe_unused]] bool condition,
         : "memory");
 }
 
-DF_KERNEL_FN void wait_for_mail([[maybe_unused]] float *mailbox) {
-    DF_SM90_PTX("{ .reg .pred full; again:"
-                "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 full, [%0], 0;"
-                "@!full bra again; }" ::"r"(shared_offset(mailbox))
-                : "memory");
+DF_KERNEL_FN void wait_for_mail(float *mailbox) {
+    asm volatile(DF_PTX_WAIT_FOR_PHASE(".acquire.cluster")::"r"(shared_offset(mailbox)), "n"(0)
+                 : "memory");
 }
 
 // On sm_120 a copy to the cluster's space becomes a slow call. The block's own needs CUDA 12.8.
@@ -259,10 +272,9 @@ DF_KERNEL_FN void wait_for_mail([[maybe_unused]] float *mailbox) {
 #endif
 
 // Bulk copies, of aligned multiples of 16 bytes. A load is counted by a mailbox of this block.
-DF_KERNEL_FN void start_bulk_load_if([[maybe_unused]] bool condition,
-                                     [[maybe_unused]] float *shared,
-                                     [[maybe_unused]] const float *global,
-                                     [[maybe_unused]] int bytes, [[maybe_unused]] float *mailbox) {
+DF_KERNEL_FN void start_bulk_load_if([[maybe_unused]] bool condition, [[maybe_unused]] void *shared,
+                                     [[maybe_unused]] const void *global,
+                                     [[maybe_unused]] int bytes, [[maybe_unused]] void *mailbox) {
     DF_SM90_PTX(DF_PTX_IF(DF_BULK_LOAD " [%0], [%1], %3, [%4]")::"r"(shared_offset(shared)),
                 "l"(global), "r"(condition ? 1 : 0), "r"(bytes), "r"(shared_offset(mailbox))
                 : "memory");

@@ -155,8 +155,9 @@ template <class Element, class Variant> class Outputs {
         if constexpr (Variant::kParts > 1) {
             Barrier &has_mail = block_.pipeline.has_mail[warp_][turn_ % 2];
             if (lane_ % 4 == 0) {
-                has_mail.send_to_block(1 - block_.part, &mail(), sum);
+                mail(block_.part) = sum;
             }
+            send_to_block_if(lane_ % 4 == 0, &mail(block_.part), &has_mail, 1 - block_.part);
             if (lane_ == 0) {
                 has_mail.arrive_expecting(kWarpTokens * sizeof(float));
             }
@@ -164,12 +165,14 @@ template <class Element, class Variant> class Outputs {
         return sum;
     }
 
-    DF_KERNEL_FN float &mail() const { return block_.pipeline.mail[warp_][turn_ % 2][lane_ / 4]; }
+    DF_KERNEL_FN float &mail(int part) const {
+        return block_.pipeline.mail[warp_][turn_ % 2][part][lane_ / 4];
+    }
 
     DF_KERNEL_FN float other_sum_of_squares() const {
         if constexpr (Variant::kParts > 1) {
             wait_for_turn(block_.pipeline.has_mail[warp_], turn_);
-            return mail();
+            return mail(1 - block_.part);
         } else {
             return 0.0F;
         }

@@ -71,8 +71,8 @@ template <class Variant> struct Pipeline {
     PerLane<Convolution> convolution;
     alignas(16) float multipliers[kSize];       // of the gated norm
     float to_stop[Variant::kScanWarps][kChunk]; // replaces to_end for a stop inside a chunk
-    // The other block's sums of squares.
-    float mail[Variant::kOutputWarps][2][kWarpTokens];
+    // Each block's sums of squares.
+    float mail[Variant::kOutputWarps][2][Variant::kParts][kWarpTokens];
 
     Barrier stage_is_full[Variant::kStages], stage_is_free[Variant::kStages];
     Barrier has_values[Variant::kTiles], has_outputs[Variant::kTiles],

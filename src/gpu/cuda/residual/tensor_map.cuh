@@ -29,13 +29,11 @@ DF_KERNEL_FN void start_box_load(uint32_t to, const CUtensorMap &map, BoxStart s
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%2, 0, 0, %3, %4}], [%5];" ::"r"(to),
                  "l"(&map), "r"(start.column), "r"(start.outer), "r"(start.outermost),
-                 "r"(tile::shared_address(&barrier))
+                 "r"(shared_offset(&barrier))
                  : "memory");
 }
 
-// Each thread that wrote the box calls this, then a barrier, before the store.
-DF_KERNEL_FN void publish_box() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
+// After publish_to_bulk_copies.
 DF_KERNEL_FN void start_box_store(const CUtensorMap &map, BoxStart start, uint32_t from) {
     asm volatile(
         "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, 0, 0, %2, %3}], [%4];"

@@ -201,7 +201,7 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
         if constexpr (kHopper) {
             filling_barrier().start_bulk_copy(to, from, tile::kPanelRowBytes);
         } else if (threadIdx.x < tile::kPanelRowBytes / sizeof(Words)) {
-            start_copy_if(true, tile::shared_address(to + threadIdx.x),
+            start_copy_if(true, shared_offset(to + threadIdx.x),
                           from + threadIdx.x * sizeof(Words));
         }
     }
@@ -247,7 +247,7 @@ template <bool kHopper> constexpr int kAlignmentBytes = kHopper ? tile::kPanelAl
 
 template <bool kHopper> DF_KERNEL_FN uint32_t panels_in(const void *memory) {
     const uint32_t slack = kHopper ? tile::kPanelAlignment - 1 : 0;
-    return (tile::shared_address(memory) + slack) & ~slack;
+    return (shared_offset(memory) + slack) & ~slack;
 }
 
 // Makes the two groups of four warps use the tensor cores in turn, so that each one's other work

@@ -146,7 +146,7 @@ template <class Source, bool kHopper> class InputRing {
             if (writes()) {
                 folds() ? write_panel<true>(rows, factors, panel)
                         : write_panel<false>(rows, factors, panel);
-                publish_box();
+                publish_to_bulk_copies();
                 warp_barrier();
                 if (is_elected()) {
                     start_box_store(sources_.streams, {column, stream_, token_}, address(stage));
@@ -343,8 +343,7 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
         const uint32_t free_stage = inputs.take(column, factors, panel);
         const uint32_t stage = ring.acquire();
         if (!Source::kIsXn) {
-            weigh_panel(job, tile::shared_address(norm_rows[ring.reading_stage()]), panel,
-                        sums.squares);
+            weigh_panel(job, shared_offset(norm_rows[ring.reading_stage()]), panel, sums.squares);
         }
         // Hopper refills after its products, when the write has left and the other warps have
         // caught up. With fewer stages that would be too late.

@@ -1,18 +1,15 @@
-// Barriers in shared memory (mbarrier), and copies from global memory that report to them.
+// Barriers in shared memory that go through many phases, and flags in global memory.
 #pragma once
 
 #include "gpu/cuda/tile/fragments.cuh"
 
 namespace df::tile {
 
-// Completes a phase after a fixed number of arrivals, then starts the next.
+// See init_barrier. It also serves as a mailbox.
 class Barrier {
   public:
     // One thread calls it, before a block barrier.
-    DF_KERNEL_FN void init(int arrivals) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
-                     : "memory");
-    }
+    DF_KERNEL_FN void init(int arrivals) { init_barrier(this, arrivals); }
 
     DF_KERNEL_FN void arrive() {
         asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address())
@@ -21,16 +18,7 @@ class Barrier {
 
     // Waits for the end of phase number `phase`, which must be the current one or the one before.
     DF_KERNEL_FN void wait(uint32_t phase) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-#define DF_BARRIER_POLL "try_wait"
-#else
-#define DF_BARRIER_POLL "test_wait"
-#endif
-        asm volatile("{ .reg .pred done; again: mbarrier." DF_BARRIER_POLL
-                     ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address()),
-                     "r"(phase % 2)
-                     : "memory");
-#undef DF_BARRIER_POLL
+        asm volatile(DF_PTX_WAIT_FOR_PHASE("")::"r"(address()), "r"(phase % 2) : "memory");
     }
 
     // Arrives once this thread's earlier start_copy_16 calls are complete.
@@ -38,22 +26,15 @@ class Barrier {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
     }
 
-    // From sm_90 on: arrives, and holds the phase open until bulk copies have brought `bytes`.
-    DF_KERNEL_FN void arrive_expecting(uint32_t bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()),
-                     "r"(bytes)
-                     : "memory");
+    // The rest is from sm_90 on.
+
+    DF_KERNEL_FN void arrive_expecting(int bytes) { expect_mail(this, bytes); }
+
+    DF_KERNEL_FN void start_bulk_copy(void *shared, const void *global, int bytes) {
+        start_bulk_load_if(true, shared, global, bytes, this);
     }
 
-    // From sm_90 on. Both addresses and the size are multiples of 16.
-    DF_KERNEL_FN void start_bulk_copy(void *shared, const void *global, uint32_t bytes) {
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-                     "[%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
-                     "l"(global), "r"(bytes), "r"(address())
-                     : "memory");
-    }
-
-    // The next three reach other blocks of a cluster, at the same addresses as in this one.
+    // The next two reach other blocks of a cluster, at the same addresses as in this one.
 
     DF_KERNEL_FN void arrive_in_block(uint32_t rank) {
         asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address()))
@@ -69,22 +50,13 @@ class Barrier {
                      : "memory");
     }
 
-    // Counts as a bulk copy of 4 bytes.
-    DF_KERNEL_FN void send_to_block(uint32_t rank, float *shared, float value) {
-        asm volatile(
-            "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                in_block(rank, shared_offset(shared))),
-            "r"(f32_bits(value)), "r"(in_block(rank, address()))
-            : "memory");
-    }
-
   private:
     static DF_KERNEL_FN uint32_t in_block(uint32_t rank, uint32_t address) {
         asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
         return address;
     }
 
-    DF_KERNEL_FN uint32_t address() const { return shared_address(&word_); }
+    DF_KERNEL_FN uint32_t address() const { return shared_offset(&word_); }
 
     uint64_t word_;
 };

@@ -63,10 +63,6 @@ template <class Element> DF_KERNEL_FN Fragment pack(const Sums &sums) {
              Element::pack(sums.pair[3])}};
 }
 
-DF_KERNEL_FN uint32_t shared_address(const void *shared) {
-    return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-}
-
 // In the next three, lanes 8 i to 8 i + 7 give the addresses of quarter i's rows of 16 bytes.
 
 DF_KERNEL_FN Fragment load_fragment(uint32_t address) {
