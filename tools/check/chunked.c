@@ -267,6 +267,8 @@ static void check_every_kernel(Check *check) {
     check_layouts(check, small_shape, DF_BF16, 300);
     check_ragged(check, shape_of(1, 5, 64, 96), 14, 200);
     check_ragged(check, shape_of(1, 1, 16, 16), 130, 100);
+    check_ragged(check, shape_of(1, 2, 96, 176), 5, 300);
+    check_prompt(check, shape_of(1, 2, 240, 256), DF_F16, 330, ALL_CONVENTIONS);
     check_nan_and_padding(check, 83);
     check_bad_slots(check, (const int32_t[]){0, 1, 1}, false);
 }
@@ -284,9 +286,26 @@ static void check_lengths_and_shapes(Check *check) {
     check_prompt(check, headline_shape, DF_BF16, 2048, 0);
     check_prompt(check, shape_of(1, 2, 128, 128), DF_F16, 32768, 0);
     check_prompt(check, shape_of(1, 1, 32, 32), DF_BF16, 262144, 0);
-    check_not_covered(check, shape_of(1, 2, 96, 192), DF_BF16, false);
     check_not_covered(check, small_shape, DF_F32, false);
     check_not_covered(check, small_shape, DF_BF16, true);
+}
+
+/* Every number of key columns and of blocks a head, each full and padded. */
+static void check_head_sizes(Check *check) {
+    static const int32_t key_sizes[] = {32, 64, 96, 128, 144, 256};
+    static const int32_t value_sizes[] = {16, 64, 112, 128, 144, 192, 240, 256};
+    for (int32_t i = 0; i < COUNT(key_sizes) * COUNT(value_sizes); i++) {
+        df_gdn_shape shape =
+            shape_of(2, 4, key_sizes[i / COUNT(value_sizes)], value_sizes[i % COUNT(value_sizes)]);
+        check_prompt(check, shape, i % 3 ? DF_BF16 : DF_F16,
+                     random_int(&check->random, 5 * CHUNK, 5 * CHUNK + 32),
+                     i % (ALL_CONVENTIONS + 1));
+    }
+    check_layouts(check, shape_of(2, 4, 64, 64), DF_F16, 200);
+    check_layouts(check, shape_of(2, 4, 96, 192), DF_BF16, 200);
+    check_layouts(check, shape_of(1, 2, 256, 208), DF_BF16, 200);
+    check_ragged(check, shape_of(2, 6, 256, 256), 12, 300);
+    check_prompt(check, shape_of(1, 1, 160, 144), DF_BF16, 170 * CHUNK + 5, 0);
 }
 
 static void check_batches_and_faults(Check *check) {
@@ -324,6 +343,7 @@ void check_chunked(Check *check) {
     check_every_kernel(check);
     if (!check->quick) {
         check_lengths_and_shapes(check);
+        check_head_sizes(check);
         check_batches_and_faults(check);
     }
     context->exact = true;

@@ -58,6 +58,7 @@ class Kernel {
 
     df_status enqueue(const df_context *context, const Geometry &geometry, void **arguments);
     df_status describe(df_kernel_info *info) const;
+    int typical_shared_bytes() const { return typical_shared_bytes_; }
     const Kernel *next() const { return next_; }
 
   private:

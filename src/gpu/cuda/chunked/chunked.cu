@@ -4,14 +4,29 @@
 #include <algorithm>
 
 #include "gpu/cuda/chunked/chunked.cuh"
+#include "gpu/gdn_plan_common.h"
 
 namespace df::chunked {
 
 namespace {
 
 bool covers_shape(const df_context *context, const df_job &job) {
-    return !context->exact && job.key_size <= kSize && job.value_size <= kSize &&
-           job.batch.max_length > kLongestWindow;
+    const bool fits = uses_warp_groups(context) ||
+                      (job.key_size <= kPortableColumns && job.value_size <= kPortableRows);
+    return !context->exact && fits && job.batch.max_length > kLongestWindow;
+}
+
+// What all of a job's segments have in common.
+Segment shape_segment(const df_context *context, const df_job &job) {
+    Segment segment = {};
+    segment.teams = team_count(job);
+    segment.key_columns = kPortableColumns;
+    segment.parts = 1;
+    if (uses_warp_groups(context)) {
+        segment.key_columns = job.key_size <= 64 ? 64 : job.key_size <= 128 ? 128 : 256;
+        segment.parts = df_ceil_div(job.value_size, kHopperRows);
+    }
+    return segment;
 }
 
 int chunk_count(const df_job &job) {
@@ -30,22 +45,23 @@ uintptr_t lay_out(const df_job &job, int chunks, uintptr_t start, Segment &segme
         array = reinterpret_cast<std::remove_reference_t<decltype(array)>>(start);
         start += count * sizeof(*array);
     };
-    const size_t state_floats = size_t{kStateFloats} * job.value_heads;
-    const size_t carried = chunk_count(job) > chunks ? state_floats : 0;
-    take(segment.keys, static_cast<size_t>(chunks) * team_count(job));
+    const size_t slot_floats = static_cast<size_t>(state_floats(job)) * job.value_heads;
+    const size_t carried = chunk_count(job) > chunks ? slot_floats : 0;
+    const size_t items = static_cast<size_t>(chunks) * segment.teams;
+    take(segment.keys,
+         items * segment.key_columns * sizeof(KeyRecord<kPanelColumns>) / kPanelColumns);
     take(segment.heads, static_cast<size_t>(chunks) * job.value_heads);
-    take(segment.ready, static_cast<size_t>(chunks) * team_count(job));
+    take(segment.ready, items);
     take(segment.piece_count, 1);
     take(segment.pieces, chunks);
     take(segment.carry_in, carried);
     take(segment.carry_out, carried);
     take(segment.tail_states,
-         may_have_tails(job) ? tail_capacity(job.batch, chunks) * state_floats : 0);
+         may_have_tails(job) ? tail_capacity(job.batch, chunks) * slot_floats : 0);
     return start;
 }
 
-size_t segment_bytes(const df_job &job, int chunks) {
-    Segment segment = {};
+size_t segment_bytes(const df_job &job, Segment segment, int chunks) {
     return lay_out(job, chunks, 0, segment) + kPanelAlignment;
 }
 
@@ -53,12 +69,12 @@ size_t segment_bytes(const df_job &job, int chunks) {
 constexpr size_t kWorkspaceBudget = size_t{192} << 20;
 
 // The most chunks that fit the budget, or one.
-int segment_capacity(const df_job &job) {
+int segment_capacity(const df_job &job, const Segment &segment) {
     // This leaves a block of prepare half of its items for the time beside the scan.
     const int items = kMaxBlockItems / 4 * current_device().multiprocessors;
     int chunks =
-        std::clamp(std::min(chunk_count(job), items / team_count(job)), 1, kMaxSegmentChunks);
-    while (chunks > 1 && segment_bytes(job, chunks) > kWorkspaceBudget) {
+        std::clamp(std::min(chunk_count(job), items / segment.teams), 1, kMaxSegmentChunks);
+    while (chunks > 1 && segment_bytes(job, segment, chunks) > kWorkspaceBudget) {
         chunks--;
     }
     return chunks;
@@ -82,7 +98,7 @@ int share_out_items(const df_context *context, const df_job &job, int pieces, Se
     const int multiprocessors = current_device().multiprocessors;
     const int items = segment.chunks * segment.teams;
     const int blocks = std::min(rounded(multiprocessors), items);
-    const int spare = rounded(multiprocessors - 2 * pieces * job.value_heads);
+    const int spare = rounded(multiprocessors - segment.parts * pieces * job.value_heads);
     const bool overlaps =
         uses_warp_groups(context) && !(context->switches & DF_NO_DEPENDENT_LAUNCH);
     segment.common_rounds = kMaxBlockItems;
@@ -112,23 +128,25 @@ size_t workspace_bytes(const df_context *context, const df_job &job) {
     if (!covers_shape(context, job)) {
         return 0;
     }
+    const Segment segment = shape_segment(context, job);
     // The largest batch must ask for as much as any other, though its segments are shorter.
     const int chunks = std::min(chunk_count(job), kMaxSegmentChunks);
-    return std::max(std::min(segment_bytes(job, chunks), kWorkspaceBudget),
-                    segment_bytes(job, segment_capacity(job)));
+    return std::max(std::min(segment_bytes(job, segment, chunks), kWorkspaceBudget),
+                    segment_bytes(job, segment, segment_capacity(job, segment)));
 }
 
 df_status run(const df_context *context, const df_job &job) {
-    Segment segment = {};
-    lay_out(job, segment_capacity(job), reinterpret_cast<uintptr_t>(context->workspace), segment);
-    segment.teams = team_count(job);
+    Segment segment = shape_segment(context, job);
+    const int capacity = segment_capacity(job, segment);
+    lay_out(job, capacity, reinterpret_cast<uintptr_t>(context->workspace), segment);
     segment.keys_are_aligned = is_aligned(job.inputs[DF_Q]) && is_aligned(job.inputs[DF_K]);
-    segment.values_are_aligned = job.value_size == kSize && is_aligned(job.inputs[DF_V]);
-    segment.gates_are_aligned = job.value_size == kSize && is_aligned(job.z);
-    segment.output_is_aligned = job.value_size == kSize && is_aligned(job.output);
+    segment.values_are_aligned = is_aligned(job.inputs[DF_V]);
+    segment.gates_are_aligned = is_aligned(job.z);
+    segment.output_is_aligned = is_aligned(job.output);
+    segment.states_are_aligned = states_are_aligned(&job.states);
 
     const int total = chunk_count(job);
-    const int chunks = df_ceil_div(total, df_ceil_div(total, segment_capacity(job)));
+    const int chunks = df_ceil_div(total, df_ceil_div(total, capacity));
     const int waves = 4;
     const int pieces =
         std::min({job.batch.sequences, chunks,

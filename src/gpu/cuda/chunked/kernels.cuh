@@ -3,6 +3,7 @@
 
 #include "gpu/cuda/chunked/records.cuh"
 #include "gpu/cuda/launch.cuh"
+#include "gpu/cuda/tile/barriers.cuh"
 
 namespace df::chunked {
 
@@ -10,7 +11,8 @@ namespace df::chunked {
 df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment,
                          int blocks);
 
-// Runs the recurrence. It takes `pieces` prompts at a time, with a block for each value head.
+// Runs the recurrence. It takes `pieces` prompts at a time, with `segment.parts` blocks for each
+// value head.
 df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment,
                       int pieces);
 
@@ -23,8 +25,29 @@ inline bool uses_warp_groups(const df_context *context) {
     return current_device().major == 9 && uses_clusters(context);
 }
 
+// The form of a kernel for the job's type.
+struct TypedKernels {
+    Kernel bf16, f16;
+
+    Kernel &of(const df_job &job) { return job.inputs[DF_Q].type == DF_TYPE_BF16 ? bf16 : f16; }
+};
+
+// Forms for 64, 128 and 256 key columns.
+template <class Form> Form &by_key_columns(Form (&forms)[3], const Segment &segment) {
+    return forms[segment.key_columns / 128];
+}
+
+// The rows of a state that a block of the scan holds.
+constexpr int kHopperRows = 64;
+constexpr int kPortableRows = 128;
+constexpr int kPortableColumns = 128;
+
 // What a block may have on sm_86, sm_89 and sm_120.
 constexpr int kLeastSharedBytes = 99 * 1024;
+
+// For a kernel that reads before the one ahead of it has ended: its multiprocessor may still have
+// lines of an earlier segment.
+DF_KERNEL_FN void forget_cached_lines(const Segment &segment) { read_flag(segment.ready); }
 
 template <class Shared> DF_KERNEL_FN Shared &shared_memory() {
     extern __shared__ __align__(kPanelAlignment) char memory[];

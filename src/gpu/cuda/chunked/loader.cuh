@@ -5,8 +5,8 @@
 
 namespace df::chunked {
 
-// On Hopper one warp of each block runs it, and sends half of each record to both blocks. Elsewhere
-// the value warps share the copying.
+// On Hopper one warp of each block runs it, and sends its share of each record to all blocks.
+// Elsewhere the value warps share the copying.
 template <class Variant> class Loader {
   public:
     DF_KERNEL_FN Loader(const ScanBlock<Variant> &block, int warp) : block_(block), warp_(warp) {}
@@ -19,17 +19,17 @@ template <class Variant> class Loader {
     }
 
     DF_KERNEL_FN void request_chunk() {
-        const KeyRecord &keys = block_.segment.keys[item_];
+        const auto &keys = block_.segment.template key_record<Variant::kColumns>(item_);
         const HeadRecord &head = block_.segment.heads[record_];
-        Stage &stage = block_.pipeline.stages[turn_ % Variant::kStages];
+        auto &stage = block_.pipeline.stages[turn_ % Variant::kStages];
         Barrier &is_full = block_.pipeline.stage_is_full[turn_ % Variant::kStages];
         if constexpr (Variant::kIsHopper) {
             wait_until_prepared();
-            wait_until_free(block_.pipeline.stage_is_free, turn_);
+            wait_until_free_in_cluster();
             if (elect_one()) {
                 is_full.arrive_expecting(sizeof(keys) + sizeof(head));
-                start_own_half(is_full, stage.keys, keys);
-                start_own_half(is_full, stage.head, head);
+                start_own_share(is_full, stage.keys, keys);
+                start_own_share(is_full, stage.head, head);
             }
         } else {
             wait_until_free(block_.pipeline.stage_is_free, turn_);
@@ -57,13 +57,36 @@ template <class Variant> class Loader {
         prepared_--;
     }
 
+    // Every block of a cluster writes to each one's stages.
+    DF_KERNEL_FN void wait_until_free_in_cluster() const {
+        Pipeline<Variant> &pipeline = block_.pipeline;
+        wait_until_free(pipeline.stage_is_free, turn_);
+        if (block_.segment.parts > 1) {
+            if (lane_index() < block_.segment.parts) {
+                pipeline.stage_is_free_in_cluster[turn_ % Variant::kStages].arrive_in_block(
+                    lane_index());
+            }
+            wait_for_turn(pipeline.stage_is_free_in_cluster, turn_);
+        }
+    }
+
     template <class Record>
-    DF_KERNEL_FN void start_own_half(Barrier &is_full, Record &shared, const Record &global) const {
-        constexpr int kBytes = sizeof(Record) / 2;
-        static_assert(kBytes % 16 == 0);
-        const int offset = block_.part * kBytes;
+    DF_KERNEL_FN void start_own_share(Barrier &is_full, Record &shared,
+                                      const Record &global) const {
+        constexpr int kLine = 128;
+        static_assert(sizeof(Record) % kLine == 0);
+        const uint32_t parts = block_.segment.parts;
+        if (parts == 1) {
+            is_full.start_bulk_copy(&shared, &global, sizeof(Record));
+            return;
+        }
+        const auto offset_of = [&](uint32_t part) -> uint32_t {
+            return static_cast<uint32_t>(sizeof(Record) / kLine) * part / parts * kLine;
+        };
+        const uint32_t offset = offset_of(block_.part);
         is_full.start_multicast(reinterpret_cast<char *>(&shared) + offset,
-                                reinterpret_cast<const char *>(&global) + offset, kBytes, 0b11);
+                                reinterpret_cast<const char *>(&global) + offset,
+                                offset_of(block_.part + 1) - offset, (1U << parts) - 1);
     }
 
     template <class Record>

@@ -12,18 +12,21 @@ template <class Element, class Variant> class Outputs {
     DF_KERNEL_FN Outputs(const ScanBlock<Variant> &block, int warp)
         : block_(block), warp_(warp), lane_(held(lane_index()) % 32),
           // Tokens 4 apart go side by side, which puts their reads of a tile in different banks.
-          first_row_(held(kWarpTokens * kPasses * warp + lane_ / 8 + lane_ / 4 % 2 * 4)) {}
+          first_row_(held(kWarpTokens * kPasses * warp + lane_ / 8 + lane_ / 4 % 2 * 4)),
+          runs_(df_ceil_div(block.channels() - first_channel(), kRunStride)) {}
 
     // By one warp, before the block starts.
     static DF_KERNEL_FN void load_weights(const ScanBlock<Variant> &block) {
         const df_job &job = block.job;
-        Channels weights;
-        load_floats(weights.value, job.weights.norm, lane_channel(),
-                    job.has_post && lane_channel() < job.value_size);
-        DF_UNROLL
-        for (int c = 0; c < kLaneChannels; c++) {
-            block.pipeline.multipliers[lane_channel() + c] =
-                weights.value[c] + (job.weights.norm_adds_one ? 1.0F : 0.0F);
+        if (lane_channel() < Variant::kWidth) {
+            Channels weights;
+            load_floats(weights.value, job.weights.norm, block.first_channel() + lane_channel(),
+                        job.has_post && lane_channel() < block.channels());
+            DF_UNROLL
+            for (int c = 0; c < kLaneChannels; c++) {
+                block.pipeline.multipliers[lane_channel() + c] =
+                    weights.value[c] + (job.weights.norm_adds_one ? 1.0F : 0.0F);
+            }
         }
     }
 
@@ -33,17 +36,18 @@ template <class Element, class Variant> class Outputs {
         y_ = block_.address(block_.job.output, piece.sequence.begin + token, first_channel());
         z_rows_left_ = y_rows_left_ = end_of(piece) - token;
         for (int i = 0; i < kBuffers; i++) {
-            fetch_gates(column(turn_ + i), 0);
+            fetch_gates(column(passes_done_ + i), i % kPasses);
         }
     }
 
     DF_KERNEL_FN void take_chunk() {
         Pipeline<Variant> &pipeline = block_.pipeline;
-        wait_for_turn(pipeline.has_outputs, turn_);
+        const uint32_t turn = passes_done_ / kPasses;
+        wait_for_turn(pipeline.has_outputs, turn);
         DF_NO_UNROLL
         for (int pass = 0; pass < kPasses; pass++) {
             const auto &row =
-                pipeline.tiles[turn_ % Variant::kTiles].row[first_row_ + kWarpTokens * pass];
+                pipeline.tiles[turn % Variant::kTiles].row[first_row_ + kWarpTokens * pass];
             ChannelRun runs[kRuns];
             DF_UNROLL
             for (int run = 0; run < kRuns; run++) {
@@ -53,10 +57,10 @@ template <class Element, class Variant> class Outputs {
                 normalize_and_gate(runs);
             }
             store(runs, pass);
-            fetch_gates(column(turn_), (pass + 1) % kPasses);
+            fetch_gates(column(passes_done_), (pass + kBuffers) % kPasses);
+            passes_done_++;
         }
-        end_turn(pipeline.tile_is_free, turn_);
-        turn_++;
+        end_turn(pipeline.tile_is_free, turn);
     }
 
   private:
@@ -65,7 +69,6 @@ template <class Element, class Variant> class Outputs {
     static constexpr int kPairs = kRunChannels / 2;
     static constexpr int kRunStride = 4 * kRunChannels;
     static constexpr int kBuffers = Variant::kGateBuffers;
-    static_assert(kBuffers == 1 || kPasses == 1);
 
     // The lane's, counted from the block's.
     DF_KERNEL_FN int first_channel() const { return static_cast<int>(lane_ % 4 * kRunChannels); }
@@ -76,17 +79,16 @@ template <class Element, class Variant> class Outputs {
 
     // The lane's own column of a buffer, for z on its way in, or for y on the way to rows that are
     // not aligned.
-    DF_KERNEL_FN ChannelRun *column(uint32_t turn) const {
-        return &block_.pipeline.gates[warp_][turn % kBuffers][0][lane_];
+    DF_KERNEL_FN ChannelRun *column(uint32_t pass) const {
+        return &block_.pipeline.gates[warp_][pass % kBuffers][0][lane_];
     }
 
     // Calls action(element, its channel's distance from the lane's first) on a column.
     template <class Action>
     DF_KERNEL_FN void for_each_element(ChannelRun *column, Action action) const {
-        const int channels = block_.job.value_size - block_.first_channel() - first_channel();
         asm volatile("" ::: "memory"); // the buffer changes type
         DF_NO_UNROLL
-        for (int run = 0; run < kRuns && kRunStride * run < channels; run++) {
+        for (int run = 0; run < runs_; run++) {
             DF_UNROLL
             for (int i = 0; i < kRunChannels; i++) {
                 action(reinterpret_cast<uint16_t *>(column + offset32(run, 32))[i],
@@ -102,9 +104,11 @@ template <class Element, class Variant> class Outputs {
             if (block_.segment.gates_are_aligned) {
                 DF_UNROLL
                 for (int run = 0; run < kRuns; run++) {
-                    start_copy_16(
-                        reinterpret_cast<float *>(column + offset32(run, 32)),
-                        reinterpret_cast<const float *>(z_ + offset32(run, 2 * kRunStride)));
+                    if (run < runs_) {
+                        start_copy_16(
+                            reinterpret_cast<float *>(column + offset32(run, 32)),
+                            reinterpret_cast<const float *>(z_ + offset32(run, 2 * kRunStride)));
+                    }
                 }
             } else {
                 for_each_element(column, [&](uint16_t &element, int channel) {
@@ -124,15 +128,17 @@ template <class Element, class Variant> class Outputs {
                 DF_UNROLL
                 for (int run = 0; run < kRuns; run++) {
                     const uint32_t *pair = y[run].pair;
-                    __stcs(reinterpret_cast<uint4 *>(y_) + offset32(run, 4),
-                           {pair[0], pair[1], pair[2], pair[3]});
+                    if (run < runs_) {
+                        __stcs(reinterpret_cast<uint4 *>(y_) + offset32(run, 4),
+                               {pair[0], pair[1], pair[2], pair[3]});
+                    }
                 }
             } else {
                 DF_UNROLL
                 for (int run = 0; run < kRuns; run++) {
-                    column(turn_)[offset32(run, 32)] = y[run];
+                    column(passes_done_)[offset32(run, 32)] = y[run];
                 }
-                for_each_element(column(turn_), [&](uint16_t element, int channel) {
+                for_each_element(column(passes_done_), [&](uint16_t element, int channel) {
                     reinterpret_cast<uint16_t *>(y_)[channel] = element;
                 });
             }
@@ -141,7 +147,7 @@ template <class Element, class Variant> class Outputs {
         y_rows_left_ -= rows_to_next(pass);
     }
 
-    // The token's, over this block's channels. Where there is another block, it is sent there too.
+    // The token's, over this block's channels. It also goes to the head's other blocks.
     DF_KERNEL_FN float share_sum_of_squares(const ChannelRun (&o)[kRuns]) const {
         float2 sums = {};
         DF_UNROLL
@@ -152,29 +158,33 @@ template <class Element, class Variant> class Outputs {
         float sum = sums.x + sums.y;
         sum += shuffle_xor(sum, 1);
         sum += shuffle_xor(sum, 2);
-        if constexpr (Variant::kParts > 1) {
-            Barrier &has_mail = block_.pipeline.has_mail[warp_][turn_ % 2];
-            if (lane_ % 4 == 0) {
-                mail(block_.part) = sum;
-            }
-            send_to_block_if(lane_ % 4 == 0, &mail(block_.part), &has_mail, 1 - block_.part);
+        if constexpr (Variant::kMostParts > 1) {
+            const int parts = block_.segment.parts;
+            const int to = static_cast<int>(lane_ % 4);
+            Barrier &has_mail = block_.pipeline.has_mail[warp_][passes_done_ % 2];
+            // Each of a token's four lanes looks after one block. One that is absent counts zero.
+            store_shared_if(to == block_.part || to >= parts, mail() + to, to < parts ? sum : 0.0F);
+            warp_barrier();
+            send_to_block_if(to != block_.part && to < parts, mail() + block_.part, &has_mail, to);
             if (lane_ == 0) {
-                has_mail.arrive_expecting(kWarpTokens * sizeof(float));
+                has_mail.arrive_expecting((parts - 1) * kWarpTokens * sizeof(float));
             }
         }
         return sum;
     }
 
-    DF_KERNEL_FN float &mail(int part) const {
-        return block_.pipeline.mail[warp_][turn_ % 2][part][lane_ / 4];
+    DF_KERNEL_FN float *mail() const {
+        return block_.pipeline.mail[warp_][passes_done_ % 2][lane_ / 4];
     }
 
-    DF_KERNEL_FN float other_sum_of_squares() const {
-        if constexpr (Variant::kParts > 1) {
-            wait_for_turn(block_.pipeline.has_mail[warp_], turn_);
-            return mail(1 - block_.part);
+    DF_KERNEL_FN float sum_over_blocks(float own) const {
+        if constexpr (Variant::kMostParts > 1) {
+            static_assert(Variant::kMostParts == 4);
+            wait_for_turn(block_.pipeline.has_mail[warp_], passes_done_);
+            const float4 sums = *reinterpret_cast<const float4 *>(mail());
+            return (sums.x + sums.y) + (sums.z + sums.w);
         } else {
-            return 0.0F;
+            return own;
         }
     }
 
@@ -182,12 +192,12 @@ template <class Element, class Variant> class Outputs {
         const df_job &job = block_.job;
         const float own_sum = share_sum_of_squares(runs);
         wait_for_all_copies_but<kBuffers - 1>();
-        const auto *multipliers = reinterpret_cast<const float4 *>(
-            block_.pipeline.multipliers + block_.first_channel() + first_channel());
+        const auto *multipliers =
+            reinterpret_cast<const float4 *>(block_.pipeline.multipliers + first_channel());
         float2 gated[kRuns][kPairs];
         DF_UNROLL
         for (int run = 0; run < kRuns; run++) {
-            const ChannelRun gates = column(turn_)[offset32(run, 32)];
+            const ChannelRun gates = column(passes_done_)[offset32(run, 32)];
             DF_UNROLL
             for (int i = 0; i < kPairs; i++) {
                 const float4 four = multipliers[kRunStride / 4 * run + i / 2];
@@ -201,8 +211,8 @@ template <class Element, class Variant> class Outputs {
                 }
             }
         }
-        const float scale = rsqrtf(
-            fmaf(own_sum + other_sum_of_squares(), job.inverse_value_size, job.weights.norm_eps));
+        const float scale =
+            rsqrtf(fmaf(sum_over_blocks(own_sum), job.inverse_value_size, job.weights.norm_eps));
         DF_UNROLL
         for (int i = 0; i < kRuns * kPairs; i++) {
             runs[i / kPairs].pair[i % kPairs] =
@@ -214,7 +224,8 @@ template <class Element, class Variant> class Outputs {
     int warp_;
     uint32_t lane_;
     uint32_t first_row_; // the lane's, in a tile
-    uint32_t turn_ = 0;
+    int runs_;           // how many of the lane's lie within the head
+    uint32_t passes_done_ = 0;
     // The lane's next place in each, and the piece's rows from there on.
     char *z_ = nullptr, *y_ = nullptr;
     int z_rows_left_ = 0, y_rows_left_ = 0;

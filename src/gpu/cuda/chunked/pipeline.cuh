@@ -5,6 +5,7 @@
 // the chunks that it has seen in `turn`, which picks the buffers and the barriers' phases.
 #pragma once
 
+#include "gpu/cuda/chunked/kernels.cuh"
 #include "gpu/cuda/chunked/rows.cuh"
 #include "gpu/cuda/tile/barriers.cuh"
 #include "gpu/cuda/tile/products.cuh"
@@ -14,17 +15,25 @@ namespace df::chunked {
 constexpr int kValueWarps = 4;
 constexpr int kValueWarpTokens = kChunk / kValueWarps;
 
-// A cluster of two blocks shares a head's rows, and each job has its own warps.
-struct Hopper {
+// A cluster of up to four blocks shares a head's rows, and each job has its own warps. The widest
+// keys leave fewer registers and less shared memory for the other jobs.
+template <int kKeyColumns> struct Hopper {
     using Engine = GroupEngine;
     static constexpr bool kIsHopper = true;
-    static constexpr int kParts = 2;
-    static constexpr int kWidth = kSize / kParts;
+    static constexpr int kColumns = kKeyColumns;
+    static constexpr bool kIsWide = kColumns > 128;
+    static constexpr int kWidth = kHopperRows;
+    static constexpr int kMostParts = DF_MAX_HEAD_SIZE / kWidth;
     static constexpr int kScanWarps = kWidth / kBlock;
-    static constexpr int kOutputWarps = 8;
+    static constexpr int kOutputWarps = kIsWide ? 4 : 8;
     static constexpr int kWarps = kScanWarps + kValueWarps + kOutputWarps + 4; // one of these loads
-    static constexpr int kStages = 3;
-    static constexpr int kTiles = 4;
+    static constexpr int kScanRegisters = kIsWide ? 256 : 208;
+    static constexpr int kValueRegisters = kIsWide ? 112 : 96;
+    static constexpr int kOutputRegisters = kIsWide ? 104 : 72;
+    static constexpr int kLoaderRegisters = kIsWide ? 40 : 32;
+    static constexpr int kRoundedBlocks = kIsWide ? 8 : kColumns / kBlock; // of the state, at once
+    static constexpr int kStages = kIsWide ? 2 : 3;
+    static constexpr int kTiles = kIsWide ? 3 : 4;
     static constexpr int kValueBuffers = 2; // of each warp, to fetch ahead into
     static constexpr int kGateBuffers = 2;
 };
@@ -34,19 +43,21 @@ struct Hopper {
 struct Portable {
     using Engine = WarpEngine;
     static constexpr bool kIsHopper = false;
-    static constexpr int kParts = 1;
-    static constexpr int kWidth = kSize;
+    static constexpr int kColumns = kPortableColumns;
+    static constexpr int kWidth = kPortableRows;
+    static constexpr int kMostParts = 1;
     static constexpr int kScanWarps = kWidth / kBlock;
     static constexpr int kOutputWarps = kValueWarps;
     static constexpr int kWarps = kScanWarps + kValueWarps;
+    static constexpr int kRoundedBlocks = 1;
     static constexpr int kStages = 1;
     static constexpr int kTiles = 2;
     static constexpr int kValueBuffers = 0;
     static constexpr int kGateBuffers = 1;
 };
 
-struct Stage {
-    KeyRecord keys;
+template <int kColumns> struct Stage {
+    KeyRecord<kColumns> keys;
     HeadRecord head;
 };
 
@@ -63,28 +74,30 @@ template <class Variant> struct Pipeline {
     static constexpr int kLaneRuns = Variant::kWidth / kRunChannels / 4;
     using Tile = TokenTile<Variant::kWidth>;
 
-    Stage stages[Variant::kStages];
+    Stage<Variant::kColumns> stages[Variant::kStages];
     Tile tiles[Variant::kTiles];
     ChannelRun gates[Variant::kOutputWarps][Variant::kGateBuffers][kLaneRuns][32];
     alignas(16) Packed
         raw[Variant::kValueBuffers > 0 ? kValueWarps *Variant::kValueBuffers : 1][kRawRows][32];
     PerLane<Convolution> convolution;
-    alignas(16) float multipliers[kSize];       // of the gated norm
-    float to_stop[Variant::kScanWarps][kChunk]; // replaces to_end for a stop inside a chunk
+    alignas(16) float multipliers[Variant::kWidth]; // of the gated norm
+    float to_stop[Variant::kScanWarps][kChunk];     // replaces to_end for a stop inside a chunk
     // Each block's sums of squares.
-    float mail[Variant::kOutputWarps][2][Variant::kParts][kWarpTokens];
+    alignas(16) float mail[Variant::kOutputWarps][2][kWarpTokens][Variant::kMostParts];
 
     Barrier stage_is_full[Variant::kStages], stage_is_free[Variant::kStages];
+    Barrier stage_is_free_in_cluster[Variant::kStages];
     Barrier has_values[Variant::kTiles], has_outputs[Variant::kTiles],
         tile_is_free[Variant::kTiles];
     Barrier has_mail[Variant::kOutputWarps][2];
 
     // By one warp.
-    DF_KERNEL_FN void init_barriers() {
+    DF_KERNEL_FN void init_barriers(int parts) {
         const int i = lane_index();
         if (i < Variant::kStages) {
             stage_is_full[i].init(Variant::kIsHopper ? 1 : 32 * kValueWarps);
-            stage_is_free[i].init(32 * Variant::kParts * Variant::kScanWarps);
+            stage_is_free[i].init(32 * Variant::kScanWarps);
+            stage_is_free_in_cluster[i].init(parts);
         }
         if (i < Variant::kTiles) {
             has_values[i].init(32 * kValueWarps);
@@ -105,6 +118,9 @@ template <class Variant> struct ScanBlock {
     int head, part;
 
     DF_KERNEL_FN int first_channel() const { return part * Variant::kWidth; }
+    DF_KERNEL_FN int channels() const {
+        return df_min(job.value_size - first_channel(), Variant::kWidth);
+    }
 
     // A channel of this head, counted from the block's first.
     DF_KERNEL_FN char *address(df_tensor tensor, int row, int channel) const {

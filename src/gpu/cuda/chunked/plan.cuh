@@ -130,7 +130,7 @@ class Plan {
             const int place = atomicAdd(&tails_, 1) % tail_capacity(job.batch, segment.chunks);
             piece.has_tail = true;
             piece.state_after =
-                segment.tail_states + int64_t{place} * job.value_heads * kStateFloats;
+                segment.tail_states + int64_t{place} * job.value_heads * state_floats(job);
         }
         sequence_of_[number] = static_cast<int16_t>(index);
         for (int chunk = first; is_live && chunk < end; chunk++) {

@@ -17,21 +17,24 @@ constexpr int kRowTasks = kKeyRows / kWarpTokens;
 constexpr int kDotTasks = kTriangleBlocks / 2;
 constexpr int kStrips = 2; // K, then Q
 
-template <class Element> struct Shared {
-    KeyRecord keys;
+// A warp takes a row of q or k in this many passes.
+template <int kColumns> constexpr int kPasses = (kColumns + kWarpChannels - 1) / kWarpChannels;
+
+template <class Element, int kColumns> struct Shared {
+    KeyRecord<kColumns> keys;
     Dots<Element> dots;
     Inverses inverses[kTeamHeads];
     ChunkGates gates[2][kTeamHeads]; // of this item and the next
-    PerLane<Convolution> convolutions[kStrips];
+    PerLane<Convolution> convolutions[kStrips][kPasses<kColumns>];
     Plan plan;
     int next_task, solved;
 };
 
 // NOLINTBEGIN(clang-analyzer-security.ArrayBound): it cannot see that heads <= kTeamHeads
-template <class Element> struct Block {
+template <class Element, int kColumns> struct Block {
     const df_job &job;
     const Segment &segment;
-    Shared<Element> &shared;
+    Shared<Element, kColumns> &shared;
     int warp;
 
     DF_KERNEL_FN void run() const {
@@ -70,6 +73,10 @@ template <class Element> struct Block {
     }
     DF_KERNEL_FN df_strip strip_of(int key_head, int strip) const {
         return df_strip_of(&job, strip == 0 ? DF_K : DF_Q, key_head);
+    }
+
+    static DF_KERNEL_FN int channel_of_pass(int pass) {
+        return kWarpChannels * pass + lane_channel();
     }
 
     // Asks the L2 cache for a chunk that starts at `row`: a strip, and one of a and b.
@@ -134,9 +141,9 @@ template <class Element> struct Block {
                         record(item, member));
             return;
         }
-        if (changes_weights) {
-            shared.convolutions[task].set(
-                Convolution::of(job, strip_of(item.key_head, task), lane_channel()));
+        for (int pass = 0; changes_weights && pass < kPasses<kColumns>; pass++) {
+            shared.convolutions[task][pass].set(
+                Convolution::of(job, strip_of(item.key_head, task), channel_of_pass(pass)));
         }
         if (const Item &later = *Plan::item_after(&item); later.heads > 0) {
             const df_sequence &its = shared.plan.piece(later).sequence;
@@ -183,47 +190,70 @@ template <class Element> struct Block {
     DF_KERNEL_FN void write_key_rows(const Item &item, uint32_t task) const {
         const uint32_t key_row = kWarpTokens * task;
         const Piece &piece = shared.plan.piece(item);
-        const RawRows raw = load_raw<Element>(job, piece, strip_of(item.key_head, key_row / kChunk),
-                                              item.token + key_row % kChunk, lane_channel(),
-                                              segment.keys_are_aligned);
-        Channels x[kWarpTokens];
-        convolve<Element>(job, shared.convolutions[key_row / kChunk], raw, lane_index(),
-                          [&](int t, const Channels &values) { x[t] = values; });
+        const uint32_t strip = key_row / kChunk;
+        RawRows raw[kPasses<kColumns>];
+        DF_UNROLL
+        for (int pass = 0; pass < kPasses<kColumns>; pass++) {
+            raw[pass] = load_raw<Element>(job, piece, strip_of(item.key_head, strip),
+                                          item.token + key_row % kChunk, channel_of_pass(pass),
+                                          segment.keys_are_aligned);
+        }
+        Channels x[kPasses<kColumns>][kWarpTokens];
+        DF_UNROLL
+        for (int pass = 0; pass < kPasses<kColumns>; pass++) {
+            convolve<Element>(job, shared.convolutions[strip][pass], raw[pass], lane_index(),
+                              [&](int t, const Channels &values) { x[pass][t] = values; });
+        }
         const float scales = job.normalize_qk ? rsqrtf(sums_of_squares(x) + 1e-6F) : 1.0F;
         const uint32_t first = panel_offset<kKeyRows>(key_row, lane_channel());
-        char *record = kept(segment.keys[item.index].panels);
+        const bool has_columns = kColumns >= kWarpChannels || lane_channel() < kColumns;
+        char *record = kept(segment.key_record<kColumns>(item.index).panels);
         DF_UNROLL
         for (int t = 0; t < kWarpTokens; t++) {
-            const Packed packed = pack<Element>(x[t] * of_token(scales, t));
-            const uint32_t offset = first ^ panel_offset<kKeyRows>(t, 0);
-            *reinterpret_cast<Packed *>(shared.keys.panels + offset) = packed;
-            *reinterpret_cast<Packed *>(record + offset) = packed;
+            const float scale = of_token(scales, t);
+            DF_UNROLL
+            for (int pass = 0; pass < kPasses<kColumns>; pass++) {
+                const Packed packed = pack<Element>(x[pass][t] * scale);
+                const uint32_t offset = (first ^ panel_offset<kKeyRows>(t, 0)) +
+                                        panel_offset<kKeyRows>(0, kWarpChannels * pass);
+                if (has_columns) {
+                    *reinterpret_cast<Packed *>(shared.keys.panels + offset) = packed;
+                    *reinterpret_cast<Packed *>(record + offset) = packed;
+                }
+            }
         }
     }
 };
 // NOLINTEND(clang-analyzer-security.ArrayBound)
 
-template <class Element>
+template <class Element, int kColumns>
 __global__ void __launch_bounds__(kThreads, 1)
     prepare(const __grid_constant__ df_job job, const __grid_constant__ Segment segment) {
     const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32)) & (kWarps - 1);
-    Block<Element>{job, segment, shared_memory<Shared<Element>>(), warp}.run();
+    Block<Element, kColumns>{job, segment, shared_memory<Shared<Element, kColumns>>(), warp}.run();
 }
 
-constexpr int kSharedBytes = sizeof(Shared<F16>);
-static_assert(kSharedBytes == sizeof(Shared<Bf16>) && kSharedBytes <= kLeastSharedBytes);
-Kernel bf16_kernel("chunked_prepare_bf16", prepare<Bf16>, kSharedBytes);
-Kernel f16_kernel("chunked_prepare_f16", prepare<F16>, kSharedBytes);
+static_assert(sizeof(Shared<F16, kPortableColumns>) <= kLeastSharedBytes);
+
+template <int kColumns> TypedKernels form(const char *bf16_name, const char *f16_name) noexcept {
+    return {{bf16_name, prepare<Bf16, kColumns>, sizeof(Shared<Bf16, kColumns>)},
+            {f16_name, prepare<F16, kColumns>, sizeof(Shared<F16, kColumns>)}};
+}
+
+TypedKernels forms[] = {form<64>("chunked_prepare_64_bf16", "chunked_prepare_64_f16"),
+                        form<128>("chunked_prepare_bf16", "chunked_prepare_f16"),
+                        form<256>("chunked_prepare_256_bf16", "chunked_prepare_256_f16")};
 
 } // namespace
 
 df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment,
                          int blocks) {
     // Blocks that leave in pairs make room for the scan's pairs.
-    Kernel &kernel = job.inputs[DF_Q].type == DF_TYPE_BF16 ? bf16_kernel : f16_kernel;
-    return kernel.launch(context,
-                         {dim3(blocks), kThreads, kSharedBytes, segment.staying_blocks > 0 ? 2 : 1},
-                         job, segment);
+    Kernel &kernel = by_key_columns(forms, segment).of(job);
+    return kernel.launch(
+        context,
+        {dim3(blocks), kThreads, kernel.typical_shared_bytes(), segment.staying_blocks > 0 ? 2 : 1},
+        job, segment);
 }
 
 } // namespace df::chunked

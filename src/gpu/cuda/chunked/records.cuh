@@ -21,11 +21,8 @@ namespace df::chunked {
 using namespace tile;
 
 constexpr int kChunk = 64;
-constexpr int kSize = 128; // smaller heads are padded with zeros
 constexpr int kChunkBlocks = kChunk / kBlock;
-constexpr int kSizeBlocks = kSize / kBlock;
 constexpr int kTriangleBlocks = kChunkBlocks * (kChunkBlocks + 1) / 2;
-constexpr int kStateFloats = kSize * kSize;
 constexpr int kLongestWindow = DF_WINDOW_TOKENS;
 constexpr int kMaxSegmentChunks = 160;
 constexpr int kMaxBlockItems = 126; // of prepare, in one segment
@@ -50,10 +47,14 @@ DF_KERNEL_FN int team_of(const df_job &job, int value_head) {
     return member / kTeamHeads * job.key_heads + df_key_head(&job, value_head);
 }
 
-// A team's chunk: K above Q, in panels.
+// Of one head, packed as [V][K] where it waits in the workspace.
+DF_INLINE int state_floats(const df_job &job) { return job.value_size * job.key_size; }
+
+// A team's chunk: K above Q, in panels. The kernels are compiled for 64, 128 and 256 columns, and
+// heads in between are padded with zeros.
 constexpr int kKeyRows = 2 * kChunk;
-struct alignas(kPanelAlignment) KeyRecord {
-    char panels[kKeyRows * kSize * 2];
+template <int kColumns> struct alignas(kPanelAlignment) KeyRecord {
+    char panels[kKeyRows * kColumns * 2];
 };
 
 // A value head's chunk.
@@ -87,19 +88,26 @@ DF_KERNEL_FN int end_of(const Piece &piece) {
 // One round of the two kernels: chunks first_chunk on, as numbered by first_chunk_of.
 struct Segment {
     int first_chunk, chunks, teams;
+    int key_columns;
+    int parts; // the scan's blocks for one head
     // After this many items, most blocks of prepare leave their multiprocessors to the scan.
     int common_rounds, staying_blocks;
-    KeyRecord *keys;   // [chunk][team]
+    char *keys;        // [chunk][team], each a KeyRecord
     HeadRecord *heads; // [chunk][value head]
     uint32_t *ready;   // [chunk][team]: not 0 once its records are written
     int *piece_count;
     Piece *pieces;
-    // [value head][kSize][kSize]: the states of the prompts that cross the segment's two ends
+    // [value head][V][K]: the states of the prompts that cross the segment's two ends
     float *carry_in;
     float *carry_out;
     float *tail_states; // tail_capacity more of those
-    // Whether rows are packed and aligned to 16 bytes. All but the keys need heads of kSize too.
+    // Whether rows are packed and aligned to 16 bytes.
     bool keys_are_aligned, values_are_aligned, gates_are_aligned, output_is_aligned;
+    bool states_are_aligned;
+
+    template <int kColumns> DF_KERNEL_FN KeyRecord<kColumns> &key_record(int index) const {
+        return reinterpret_cast<KeyRecord<kColumns> *>(keys)[index];
+    }
 };
 
 // Numbers the chunks of a batch without a prefix sum. With cu_seqlens some numbers stay unused.

@@ -10,7 +10,7 @@ template <class Element, class Variant> class Recurrence {
   public:
     DF_KERNEL_FN Recurrence(const ScanBlock<Variant> &block, int warp)
         : job(block.job), segment(block.segment), pipeline_(block.pipeline), head_(block.head),
-          part_(block.part), warp_(warp), first_column_(held(column_of_quarter(0))),
+          warp_(warp), first_column_(held(column_of_quarter(0))),
           first_tile_address_(held(
               shared_offset(&pipeline_.tiles[0].row[lane_index() % 8 + lane_index() / 16 * 8]
                                                    [kBlock * warp + lane_index() / 8 % 2 * 8]))) {
@@ -21,7 +21,7 @@ template <class Element, class Variant> class Recurrence {
         const df_sequence &sequence = piece.sequence;
         state_.clear();
         if (piece.first_token > 0 || !sequence.fresh) {
-            state_.load(job, piece.first_token > 0 ? carry_view(segment.carry_in, head_)
+            state_.load(job, piece.first_token > 0 ? carry_view(job, segment.carry_in, head_)
                                                    : initial_view(job, sequence.slot, head_));
         }
         int token = warp_uniform(piece.first_token);
@@ -48,7 +48,7 @@ template <class Element, class Variant> class Recurrence {
             }
             const bool is_last = stop.slot < 0;
             if (is_last ? end < sequence.length : token == stop.tokens) {
-                state_.store(job, is_last ? carry_view(piece.state_after, head_)
+                state_.store(job, is_last ? carry_view(job, piece.state_after, head_)
                                           : slot_view(job, stop.slot, head_));
             }
             if (is_last) {
@@ -60,6 +60,8 @@ template <class Element, class Variant> class Recurrence {
   private:
     using Engine = typename Variant::Engine;
     using Tile = typename Pipeline<Variant>::Tile;
+    static constexpr int kStateBlocks = Variant::kColumns / kBlock;
+    static constexpr int kRoundedBlocks = Variant::kRoundedBlocks;
 
     // Where this lane points ldmatrix and stmatrix for the warp's channels of 16 tokens.
     DF_KERNEL_FN uint32_t tile_address(int block) const {
@@ -84,13 +86,48 @@ template <class Element, class Variant> class Recurrence {
         return weights;
     }
 
-    // Starts sums = S times the transpose of a key record's rows from `row` on.
-    static DF_KERNEL_FN void multiply_keys(Sums *sums, const Fragment *state, uint32_t keys,
-                                           int row) {
+    // Starts sums (+)= S times the transpose of a key record's rows from `row` on, over the blocks
+    // of S from `first` on.
+    static DF_KERNEL_FN void multiply_keys(Sums *sums, const Fragment *rounded, int first,
+                                           uint32_t keys, int row) {
         DF_UNROLL
-        for (int depth = 0; depth < kSizeBlocks; depth++) {
+        for (int depth = first; depth < first + kRoundedBlocks; depth++) {
             Engine::template multiply<Element, kChunkBlocks>(
-                sums, state[depth], PanelColumns<kKeyRows>{keys, depth, row}, depth > 0);
+                sums, rounded[depth - first], PanelColumns<kKeyRows>{keys, depth, row}, depth > 0);
+        }
+        Engine::commit();
+    }
+
+    // Starts reads = S K^T and outputs = S Q^T, which is the last commit.
+    DF_KERNEL_FN void read_state(Sums (&reads)[kChunkBlocks], Sums (&outputs)[kChunkBlocks],
+                                 uint32_t keys) const {
+        DF_UNROLL
+        for (int first = 0; first < kStateBlocks; first += kRoundedBlocks) {
+            if (first > 0) {
+                Engine::finish(reads, outputs);
+            }
+            Fragment rounded[kRoundedBlocks];
+            DF_UNROLL
+            for (int n = 0; n < kRoundedBlocks; n++) {
+                rounded[n] = pack<Element>(state_.block[first + n]);
+            }
+            Engine::begin(rounded);
+            multiply_keys(reads, rounded, first, keys, 0);
+            multiply_keys(outputs, rounded, first, keys, kChunk);
+        }
+    }
+
+    // Starts S += weighted K.
+    DF_KERNEL_FN void write_state(const Fragment *weighted, uint32_t keys) {
+        constexpr int kAtOnce = kStateBlocks < 8 ? kStateBlocks : 8;
+        DF_UNROLL
+        for (int first = 0; first < kStateBlocks; first += kAtOnce) {
+            DF_UNROLL
+            for (int depth = 0; depth < kChunkBlocks; depth++) {
+                Engine::template multiply<Element, kAtOnce>(
+                    state_.block + first, weighted[depth],
+                    PanelRows<kKeyRows>{keys, depth, kBlock * first}, true);
+            }
         }
         Engine::commit();
     }
@@ -109,34 +146,19 @@ template <class Element, class Variant> class Recurrence {
         }
     }
 
-    // Both blocks of a pair write to each one's stages.
-    DF_KERNEL_FN void release_stage() {
-        end_turn(pipeline_.stage_is_free, turn_);
-        if constexpr (Variant::kParts > 1) {
-            pipeline_.stage_is_free[turn_ % Variant::kStages].arrive_in_block(1 - part_);
-        }
-    }
-
     // Takes the state through the chunk's first `tokens`. A rehearsal leaves the buffers as they
     // are.
     DF_KERNEL_FN void step(int tokens, bool is_rehearsal) {
-        const Stage &stage = pipeline_.stages[turn_ % Variant::kStages];
+        const auto &stage = pipeline_.stages[turn_ % Variant::kStages];
         const uint32_t keys = shared_offset(&stage.keys);
         wait_for_turn(pipeline_.stage_is_full, turn_);
         wait_for_turn(pipeline_.has_values, turn_);
         const float *weights =
             is_rehearsal ? weights_to_stop(stage.head, tokens) : stage.head.to_end;
 
-        Fragment rounded[kSizeBlocks];
-        DF_UNROLL
-        for (int n = 0; n < kSizeBlocks; n++) {
-            rounded[n] = pack<Element>(state_.block[n]);
-        }
         Sums reads[kChunkBlocks];
         Sums outputs[kChunkBlocks];
-        Engine::begin(rounded);
-        multiply_keys(reads, rounded, keys, 0);
-        multiply_keys(outputs, rounded, keys, kChunk);
+        read_state(reads, outputs, keys);
         Engine::template finish<1>(reads);
         Fragment residuals[kChunkBlocks];
         DF_UNROLL
@@ -163,7 +185,7 @@ template <class Element, class Variant> class Recurrence {
         Engine::commit();
         const float decay = stage.head.decay[tokens - 1];
         DF_UNROLL
-        for (int i = 0; i < 4 * kSizeBlocks; i++) {
+        for (int i = 0; i < 4 * kStateBlocks; i++) {
             state_.block[i / 4].pair[i % 4] = state_.block[i / 4].pair[i % 4] * decay;
         }
         Engine::pin(state_.block);
@@ -178,6 +200,9 @@ template <class Element, class Variant> class Recurrence {
         multiply_triangle(outputs, residuals, shared_offset(stage.head.p), true);
         Engine::commit();
 
+        if constexpr (kRoundedBlocks < kStateBlocks) {
+            Engine::finish(outputs); // frees the residuals' registers
+        }
         Fragment weighted[kChunkBlocks];
         DF_UNROLL
         for (int i = 0; i < 4 * kChunkBlocks; i++) {
@@ -185,12 +210,7 @@ template <class Element, class Variant> class Recurrence {
                 Element::pack(updates[i / 4].pair[i % 4] * factors(weights, i));
         }
         Engine::begin(weighted);
-        DF_UNROLL
-        for (int depth = 0; depth < kChunkBlocks; depth++) {
-            Engine::template multiply<Element, kSizeBlocks>(state_.block, weighted[depth],
-                                                            PanelRows<kKeyRows>{keys, depth}, true);
-        }
-        Engine::commit();
+        write_state(weighted, keys);
         Engine::template finish<1>(outputs);
         if (!is_rehearsal) {
             DF_UNROLL
@@ -201,17 +221,17 @@ template <class Element, class Variant> class Recurrence {
         }
         Engine::finish(state_.block);
         if (!is_rehearsal) {
-            release_stage();
+            end_turn(pipeline_.stage_is_free, turn_);
         }
     }
 
     const df_job &job;
     const Segment &segment;
     Pipeline<Variant> &pipeline_;
-    int head_, part_, warp_;
+    int head_, warp_;
     uint32_t first_column_, first_tile_address_;
     uint32_t turn_ = 0;
-    StateRows state_;
+    StateRows<kStateBlocks> state_;
 };
 
 } // namespace df::chunked

@@ -8,6 +8,7 @@ namespace df::chunked {
 
 constexpr int kWarpTokens = 8;
 constexpr int kLaneChannels = 4;
+constexpr int kWarpChannels = 32 * kLaneChannels;
 constexpr float kLog2E = 1.44269504F;
 
 using Packed = uint2; // a lane's channels in 16 bits each
@@ -108,12 +109,15 @@ DF_KERNEL_FN void load_rows(Packed (&rows)[kRows], df_tensor tensor, int first, 
 // A warp brings rows `first` to `end` - 1 of a head into the L2 cache.
 DF_KERNEL_FN void prefetch_rows(df_tensor head, int size, int first, int end) {
     constexpr int kRowsAtOnce = 8;
-    const int channel = lane_index() % 4 * (kSize / 4);
-    const char *at = df_tensor_at(head, first + lane_index() / 4, channel).data;
+    constexpr int kSectorPair = 32; // channels
     DF_NO_UNROLL
-    for (int row = first + lane_index() / 4; row < end && channel < size; row += kRowsAtOnce) {
-        prefetch(at);
-        at += kRowsAtOnce * head.row_bytes;
+    for (int channel = lane_index() % 4 * kSectorPair; channel < size; channel += 4 * kSectorPair) {
+        const char *at = df_tensor_at(head, first + lane_index() / 4, channel).data;
+        DF_NO_UNROLL
+        for (int row = first + lane_index() / 4; row < end; row += kRowsAtOnce) {
+            prefetch(at);
+            at += kRowsAtOnce * head.row_bytes;
+        }
     }
 }
 
@@ -212,14 +216,16 @@ DF_KERNEL_FN void convolve(const df_job &job, const PerLane<Convolution> &weight
 }
 
 // Lane l gets the sum over the whole warp for token l / 4.
-DF_KERNEL_FN float sums_of_squares(const Channels (&x)[kWarpTokens]) {
+template <int kPasses>
+DF_KERNEL_FN float sums_of_squares(const Channels (&x)[kPasses][kWarpTokens]) {
     float parts[kWarpTokens];
     DF_UNROLL
     for (int t = 0; t < kWarpTokens; t++) {
-        parts[t] = x[t].value[0] * x[t].value[0];
+        parts[t] = x[0][t].value[0] * x[0][t].value[0];
         DF_UNROLL
-        for (int c = 1; c < kLaneChannels; c++) {
-            parts[t] = fmaf(x[t].value[c], x[t].value[c], parts[t]);
+        for (int i = 1; i < kPasses * kLaneChannels; i++) {
+            const float value = x[i / kLaneChannels][t].value[i % kLaneChannels];
+            parts[t] = fmaf(value, value, parts[t]);
         }
     }
     DF_UNROLL

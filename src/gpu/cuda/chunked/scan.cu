@@ -1,4 +1,4 @@
-// The part of chunked prefill that needs the state. A block, or a pair of them, takes one value
+// The part of chunked prefill that needs the state. A block, or a cluster of them, takes one value
 // head of a prompt.
 #include "gpu/cuda/chunked/kernels.cuh"
 
@@ -42,8 +42,7 @@ DF_KERNEL_FN void zero_skipped_rows(const ScanBlock<Variant> &block, int warp) {
         if (piece.sequence.slot < 0 && piece.first_token == 0) {
             zero_output(block.job, piece.sequence.begin + warp,
                         piece.sequence.begin + piece.sequence.length, Variant::kOutputWarps,
-                        block.head, block.first_channel(),
-                        df_min(block.first_channel() + Variant::kWidth, block.job.value_size),
+                        block.head, block.first_channel(), block.first_channel() + block.channels(),
                         lane_index());
         }
     }
@@ -55,7 +54,7 @@ template <class Variant>
 DF_KERNEL_FN void move_histories(const ScanBlock<Variant> &block, int warp) {
     const df_job &job = block.job;
     const int key_head = df_key_head(&job, block.head);
-    const int input = Variant::kParts * (warp - 1) + block.part;
+    const int input = block.segment.parts * (warp - 1) + block.part;
     const bool moves_keys = input < DF_V && block.head == df_value_head(&job, key_head, 0);
     const df_strip strip = warp > 0 ? df_strip_of(&job, input, key_head)
                                     : piece_of(df_strip_of(&job, DF_V, block.head),
@@ -76,7 +75,7 @@ DF_KERNEL_FN void move_histories(const ScanBlock<Variant> &block, int warp) {
 template <class Element, class Variant>
 DF_KERNEL_FN void set_up(const ScanBlock<Variant> &block, int warp) {
     if (warp == 0) {
-        block.pipeline.init_barriers();
+        block.pipeline.init_barriers(block.segment.parts);
     } else if (warp == 1) {
         Values<Element, Variant>::load_weights(block);
     } else if (warp == 2) {
@@ -92,39 +91,42 @@ DF_KERNEL_FN void run_recurrence(const ScanBlock<Variant> &block, int warp) {
                    [&](const Piece &piece, int /*chunks*/) { recurrence.run(piece); });
 }
 
-template <class Element> DF_KERNEL_FN void run(const ScanBlock<Hopper> &block, int warp) {
-    constexpr int kFirstOutputWarp = Hopper::kScanWarps + kValueWarps;
-    constexpr int kLoaderWarp = kFirstOutputWarp + Hopper::kOutputWarps;
+template <class Element, int kColumns>
+DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
+    using Variant = Hopper<kColumns>;
+    constexpr int kFirstOutputWarp = Variant::kScanWarps + kValueWarps;
+    constexpr int kLoaderWarp = kFirstOutputWarp + Variant::kOutputWarps;
     // Prepare may still be running. It let this kernel start only after all earlier ones had ended
     // and the pieces were written, and it flags each record.
     DF_SM90_PTX("griddepcontrol.launch_dependents;" ::: "memory");
-    read_flag(block.segment.ready); // drops what this multiprocessor has cached from before
+    forget_cached_lines(block.segment);
     set_up<Element>(block, warp);
     cluster_arrive();
     cluster_wait();
 
-    if (warp < Hopper::kScanWarps) {
-        grow_registers<208>();
+    if (warp < Variant::kScanWarps) {
+        grow_registers<Variant::kScanRegisters>();
         run_recurrence<Element>(block, warp);
     } else if (warp < kFirstOutputWarp) {
-        for_own_chunks(block.segment, Values<Element, Hopper>(block, warp - Hopper::kScanWarps),
+        shrink_registers<Variant::kValueRegisters>();
+        for_own_chunks(block.segment, Values<Element, Variant>(block, warp - Variant::kScanWarps),
                        [](auto &values, const Piece &piece) { values.give_chunk(piece); });
-        move_histories(block, warp - Hopper::kScanWarps);
+        move_histories(block, warp - Variant::kScanWarps);
     } else if (warp < kLoaderWarp) {
-        shrink_registers<72>();
-        for_own_chunks(block.segment, Outputs<Element, Hopper>(block, warp - kFirstOutputWarp),
+        shrink_registers<Variant::kOutputRegisters>();
+        for_own_chunks(block.segment, Outputs<Element, Variant>(block, warp - kFirstOutputWarp),
                        [](auto &outputs, const Piece & /*piece*/) { outputs.take_chunk(); });
         zero_skipped_rows(block, warp - kFirstOutputWarp);
     } else {
-        shrink_registers<32>();
+        shrink_registers<Variant::kLoaderRegisters>();
         if (warp == kLoaderWarp) {
-            for_own_chunks(block.segment, Loader<Hopper>(block, 0),
+            for_own_chunks(block.segment, Loader<Variant>(block, 0),
                            [](auto &loader, const Piece & /*piece*/) { loader.request_chunk(); });
             // The next kernel takes this one's end for the end of all before it.
             DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
         }
     }
-    // The other block may still have to arrive at this one's barriers.
+    // The other blocks may still have to arrive at this one's barriers.
     cluster_check_in();
     cluster_wait();
 }
@@ -165,40 +167,43 @@ template <class Element, class Variant>
 __global__ void __launch_bounds__(32 * Variant::kWarps, 1)
     scan(const __grid_constant__ df_job job, const __grid_constant__ Segment segment) {
     if constexpr (DF_HAS_WGMMA || !Variant::kIsHopper) {
-        const ScanBlock<Variant> block = {job, segment, shared_memory<Pipeline<Variant>>(),
-                                          static_cast<int>(blockIdx.x / Variant::kParts),
-                                          static_cast<int>(blockIdx.x % Variant::kParts)};
+        const ScanBlock<Variant> block = {
+            job, segment, shared_memory<Pipeline<Variant>>(),
+            warp_uniform(static_cast<int>(blockIdx.x / segment.parts)),
+            warp_uniform(static_cast<int>(blockIdx.x % segment.parts))};
         run<Element>(block, warp_uniform(static_cast<int>(threadIdx.x / 32)) & 31);
     }
 }
 
+static_assert(sizeof(Pipeline<Hopper<256>>) <= 227 * 1024);
 static_assert(sizeof(Pipeline<Portable>) <= kLeastSharedBytes);
 
-template <class Variant> struct Kernels {
-    Kernel bf16, f16;
-
-    df_status launch(const df_context *context, const df_job &job, const Segment &segment,
-                     int pieces) {
-        const Geometry geometry = {dim3(job.value_heads * Variant::kParts, pieces),
-                                   32 * Variant::kWarps, sizeof(Pipeline<Variant>),
-                                   Variant::kParts};
-        return (job.inputs[DF_Q].type == DF_TYPE_BF16 ? bf16 : f16)
-            .launch(context, geometry, job, segment);
-    }
+struct Form {
+    TypedKernels kernels;
+    int threads;
 };
 
-Kernels<Hopper> hopper = {{"chunked_scan_sm90_bf16", scan<Bf16, Hopper>, sizeof(Pipeline<Hopper>)},
-                          {"chunked_scan_sm90_f16", scan<F16, Hopper>, sizeof(Pipeline<Hopper>)}};
-Kernels<Portable> portable = {
-    {"chunked_scan_bf16", scan<Bf16, Portable>, sizeof(Pipeline<Portable>)},
-    {"chunked_scan_f16", scan<F16, Portable>, sizeof(Pipeline<Portable>)}};
+template <class Variant> Form form(const char *bf16_name, const char *f16_name) noexcept {
+    return {{{bf16_name, scan<Bf16, Variant>, sizeof(Pipeline<Variant>)},
+             {f16_name, scan<F16, Variant>, sizeof(Pipeline<Variant>)}},
+            32 * Variant::kWarps};
+}
+
+Form hopper[] = {form<Hopper<64>>("chunked_scan_sm90_64_bf16", "chunked_scan_sm90_64_f16"),
+                 form<Hopper<128>>("chunked_scan_sm90_bf16", "chunked_scan_sm90_f16"),
+                 form<Hopper<256>>("chunked_scan_sm90_256_bf16", "chunked_scan_sm90_256_f16")};
+Form portable = form<Portable>("chunked_scan_bf16", "chunked_scan_f16");
 
 } // namespace
 
 df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment,
                       int pieces) {
-    return uses_warp_groups(context) ? hopper.launch(context, job, segment, pieces)
-                                     : portable.launch(context, job, segment, pieces);
+    Form &form = uses_warp_groups(context) ? by_key_columns(hopper, segment) : portable;
+    Kernel &kernel = form.kernels.of(job);
+    return kernel.launch(context,
+                         {dim3(job.value_heads * segment.parts, pieces), form.threads,
+                          kernel.typical_shared_bytes(), segment.parts},
+                         job, segment);
 }
 
 } // namespace df::chunked

@@ -45,13 +45,14 @@ template <class Element> struct Dots {
 using Inverses = PlainBlock[kChunkBlocks];
 
 // Rows 16 block on of a key record, columns 16 depth on.
-DF_KERNEL_FN Fragment key_fragment(const KeyRecord &keys, int block, int depth) {
+template <int kColumns>
+DF_KERNEL_FN Fragment key_fragment(const KeyRecord<kColumns> &keys, int block, int depth) {
     return PanelColumns<kKeyRows>{shared_offset(&keys), depth}.fragment(block);
 }
 
 // A warp computes both kinds of dot product for block `first` of the triangle and the next.
-template <class Element>
-DF_KERNEL_FN void take_two_dots(Dots<Element> &dots, const KeyRecord &keys, int first,
+template <class Element, int kColumns>
+DF_KERNEL_FN void take_two_dots(Dots<Element> &dots, const KeyRecord<kColumns> &keys, int first,
                                 float q_scale) {
     DF_NO_UNROLL
     for (int index = first; index < first + 2; index++) {
@@ -60,7 +61,7 @@ DF_KERNEL_FN void take_two_dots(Dots<Element> &dots, const KeyRecord &keys, int 
         Sums query_key = {};
         Sums key_key = {}; // transposed
         DF_UNROLL
-        for (int depth = 0; depth < kSizeBlocks; depth++) {
+        for (int depth = 0; depth < kColumns / kBlock; depth++) {
             const Fragment column_keys = key_fragment(keys, column, depth);
             multiply_add<Element>(query_key, key_fragment(keys, kChunkBlocks + row, depth),
                                   column_keys);
@@ -81,12 +82,12 @@ DF_KERNEL_FN void take_two_dots(Dots<Element> &dots, const KeyRecord &keys, int 
 }
 
 // A warp inverts diagonal blocks `first` and the next, a column a lane, by forward substitution.
-template <class Element>
-DF_KERNEL_FN void invert_two(Inverses &inverses, const KeyRecord &keys, const ChunkGates &gates,
-                             int first) {
+template <class Element, int kColumns>
+DF_KERNEL_FN void invert_two(Inverses &inverses, const KeyRecord<kColumns> &keys,
+                             const ChunkGates &gates, int first) {
     Sums key_key[2] = {};
     DF_UNROLL
-    for (int i = 0; i < 2 * kSizeBlocks; i++) {
+    for (int i = 0; i < 2 * kColumns / kBlock; i++) {
         const Fragment fragment = key_fragment(keys, first + i % 2, i / 2);
         multiply_add<Element>(key_key[i % 2], fragment, fragment);
     }

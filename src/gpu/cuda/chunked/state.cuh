@@ -1,4 +1,4 @@
-// A head's state in the registers of eight warps, and its ways to and from memory.
+// A head's state in the registers of the scan warps, and its ways to and from memory.
 #pragma once
 
 #include "gpu/cuda/chunked/records.cuh"
@@ -19,13 +19,13 @@ DF_KERNEL_FN StateView initial_view(const df_job &job, int slot, int head) {
     return {df_initial_state_of(&job, slot, head), job.states.value_stride, job.states.key_stride};
 }
 
-DF_KERNEL_FN StateView carry_view(float *carry, int head) {
-    return {carry + offset32(head, kStateFloats), kSize, 1};
+DF_KERNEL_FN StateView carry_view(const df_job &job, float *carry, int head) {
+    return {carry + offset32(head, state_floats(job)), job.key_size, 1};
 }
 
 // The rows of S from `first_row` on, 16 of them.
-struct StateRows {
-    Sums block[kSizeBlocks];
+template <int kBlocks> struct StateRows {
+    Sums block[kBlocks];
     int first_row;
 
     DF_KERNEL_FN void clear() {
@@ -80,7 +80,7 @@ struct StateRows {
         upper = kept(upper);
         const int columns = first_row < job.value_size ? job.key_size : 0;
         DF_UNROLL
-        for (int n = 0; n < kSizeBlocks; n++) {
+        for (int n = 0; n < kBlocks; n++) {
             DF_UNROLL
             for (int half = 0; half < 2; half++) {
                 if (kBlock * n < columns) {

@@ -8,12 +8,13 @@
 namespace df::chunked {
 namespace {
 
-constexpr int kStrips = DF_V + 1;
-constexpr int kWarps = kSize / kWarpRows;
-using ExactState = State<kSizeBlocks, 1>;
+constexpr int kMostRows = DF_MAX_HEAD_SIZE;
 
-struct alignas(16) Staged {
-    float features[kStrips][kLongestWindow][kSize]; // outputs replace v
+template <int kColumns> constexpr int kWarps = kColumns > 128 ? 8 : 16;
+
+template <int kColumns> struct alignas(16) Staged {
+    float keys[2][kLongestWindow][kColumns]; // q and k
+    float values[kLongestWindow][kMostRows]; // outputs replace them
     float gates[kLongestWindow][2];
 };
 
@@ -24,54 +25,64 @@ struct Sink {
         if (speaks && is_due) {
             *outputs = value;
         }
-        outputs += is_due ? kSize : 0;
+        outputs += is_due ? kMostRows : 0;
     }
     DF_KERNEL_FN void delta(bool /*speaks*/, float /*value*/) const {}
 };
 
-struct Tail {
+template <int kColumns> struct Tail {
     const df_job &job;
-    Staged &staged;
+    Staged<kColumns> &staged;
     df_sequence sequence;
+    bool states_are_aligned;
     int head, warp, lane;
 
     DF_KERNEL_FN void run(float *state_before) const {
-        const int row = kWarpRows * warp;
-        const bool has_rows = row < job.value_size;
-        ExactState state;
-        state.clear();
-        if (has_rows) {
-            state.load(lane_rows({state_before, kSize, 1, true}, row, lane), job.key_size, false);
-        }
         stage_inputs();
+        wait_for_earlier_kernels();
+        ExactState state;
+        const auto load = [&](int row) {
+            if (row < job.value_size) {
+                state.load(lane_rows({state_before, job.key_size, 1, true}, row, lane),
+                           job.key_size, false);
+            }
+        };
+        load(kWarpRows * warp);
         block_barrier();
-        if (has_rows) {
-            constexpr int kStripFloats = kLongestWindow * kSize;
-            const StagedTokens tokens = {DF_Q * kStripFloats, DF_K * kStripFloats,
-                                         DF_V * kStripFloats + row, kStrips * kStripFloats, kSize};
-            df_stop_walk walk = df_walk_stops(&job.batch, sequence, first());
-            state.advance_through_stops<false>(
-                job, sequence, walk, DirectRows{job, pooled_rows(job, false, head, row, lane)},
-                reinterpret_cast<const float *>(&staged), tokens, first(), sequence.length, lane,
-                Sink{staged.features[DF_V][0] + row + ExactState::spoken_row(lane)});
+        DF_NO_UNROLL
+        for (int row = kWarpRows * warp; row < job.value_size; row += kBlockRows) {
+            advance(state, row);
+            load(row + kBlockRows);
         }
         block_barrier();
-        if (warp < count()) {
-            store_output_row(warp);
+        DF_NO_UNROLL
+        for (int t = warp; t < count(); t += kWarps<kColumns>) {
+            if (job.value_size > DF_PIECE) {
+                store_output_row<kMostRows / 32>(t);
+            } else {
+                store_output_row<kPieceValues>(t);
+            }
         }
         block_barrier();
     }
 
   private:
+    using ExactState = State<kColumns / kBlock, 1>;
+    static constexpr int kBlockRows = kWarpRows * kWarps<kColumns>;
+    static constexpr int kLaneColumns = kColumns / 32;
+
     DF_KERNEL_FN int first() const { return chunked_length(sequence.length); }
     DF_KERNEL_FN int count() const { return sequence.length - first(); }
 
+    // A warp takes a run of q, of k, or of as many columns of v.
     DF_KERNEL_FN void stage_inputs() const {
-        static_assert(kStrips * kLongestWindow / DF_RUN_TOKENS < kWarps);
-        const int token = warp / kStrips * DF_RUN_TOKENS;
-        if (token < count()) {
-            stage_run(warp % kStrips, token);
-        } else if (warp == kWarps - 1 && lane < count()) {
+        const int strips = DF_V + df_ceil_div(job.value_size, kColumns);
+        DF_NO_UNROLL
+        for (int task = warp; task / strips * DF_RUN_TOKENS < count(); task += kWarps<kColumns>) {
+            stage_run(df_min(task % strips, DF_V), df_max(task % strips - DF_V, 0) * kColumns,
+                      task / strips * DF_RUN_TOKENS);
+        }
+        if (warp == kWarps<kColumns> - 1 && lane < count()) {
             const Gates gates =
                 prepare_gates(job, fetch_gates(job, sequence.begin + first() + lane, head));
             staged.gates[lane][0] = gates.decay;
@@ -79,64 +90,100 @@ struct Tail {
         }
     }
 
-    DF_KERNEL_FN void stage_run(int input, int token) const {
+    DF_KERNEL_FN void stage_run(int input, int first_column, int token) const {
         const df_strip strip =
-            df_strip_of(&job, input, input == DF_V ? head : df_key_head(&job, head));
+            piece_of(df_strip_of(&job, input, input == DF_V ? head : df_key_head(&job, head)),
+                     first_column, kColumns);
         const Run run = {first() + token, df_min(count() - token, DF_RUN_TOKENS)};
         const RawViews views = raw_views(job, strip_views(job, strip, lane), sequence, 0);
-        RunBits<kPieceValues, DF_RUN_TOKENS> bits = {};
-        float x[DF_RUN_TOKENS][kPieceValues] = {};
+        RunBits<kLaneColumns, DF_RUN_TOKENS> bits = {};
+        float x[DF_RUN_TOKENS][kLaneColumns] = {};
         fetch_run(job, views, run, lane, bits);
         prepare_run(job, views, run, false, lane, bits, x);
         DF_UNROLL
-        for (int i = 0; i < DF_RUN_TOKENS * kPieceValues; i++) {
-            const int column = lane + 32 * (i % kPieceValues);
-            staged.features[input][token + i / kPieceValues][column] =
-                column < strip.size ? x[i / kPieceValues][i % kPieceValues] : -0.0F;
+        for (int t = 0; t < DF_RUN_TOKENS; t++) {
+            float *row = input == DF_V ? staged.values[token + t] + first_column
+                                       : staged.keys[input][token + t];
+            DF_UNROLL
+            for (int j = 0; j < kLaneColumns; j++) {
+                row[lane + 32 * j] = lane + 32 * j < strip.size ? x[t][j] : -0.0F;
+            }
         }
     }
 
-    DF_KERNEL_FN void store_output_row(int t) const {
+    DF_KERNEL_FN void advance(ExactState &state, int row) const {
+        constexpr int kStripFloats = kLongestWindow * kColumns;
+        constexpr int kValuesAt = DF_V * kStripFloats;
+        const StagedTokens tokens = {DF_Q * kStripFloats, DF_K * kStripFloats, kValuesAt + row,
+                                     kValuesAt + kLongestWindow * kMostRows, kMostRows};
+        df_stop_walk walk = df_walk_stops(&job.batch, sequence, first());
+        state.template advance_through_stops<false>(
+            job, sequence, walk,
+            DirectRows{job, pooled_rows(job, states_are_aligned, head, row, lane)},
+            reinterpret_cast<const float *>(&staged), tokens, first(), sequence.length, lane,
+            Sink{staged.values[0] + row + ExactState::spoken_row(lane)});
+    }
+
+    template <int kCount> DF_KERNEL_FN void store_output_row(int t) const {
         const int row = sequence.begin + first() + t;
         const OutputViews views = output_views(job, head, 0, job.value_size, lane);
-        const PostBits<kPieceValues> bits = fetch_post<kPieceValues>(job, views, row, lane);
-        float o[kPieceValues];
+        const PostBits<kCount> bits = fetch_post<kCount>(job, views, row, lane);
+        float o[kCount];
         float squares = 0;
         DF_UNROLL
-        for (int j = 0; j < kPieceValues; j++) {
-            o[j] = staged.features[DF_V][t][lane + 32 * j];
+        for (int j = 0; j < kCount; j++) {
+            o[j] = lane + 32 * j < job.value_size ? staged.values[t][lane + 32 * j] : 0.0F;
             squares = f32_fma(o[j], o[j], squares);
         }
         store_output(job, views, row, lane, post_factors(job, bits), squares, o);
     }
 };
 
-__global__ void __launch_bounds__(32 * kWarps)
+template <int kColumns>
+__global__ void __launch_bounds__(32 * kWarps<kColumns>)
     tails(const __grid_constant__ df_job job, const __grid_constant__ Segment segment) {
-    __shared__ Staged staged;
     const int head = static_cast<int>(blockIdx.x);
-    wait_for_earlier_kernels();
+    // Once the scan has started, the inputs and the pieces are there. Only the states are not.
+    forget_cached_lines(segment);
     for (uint32_t i = blockIdx.y; i < *segment.piece_count; i += gridDim.y) {
         const Piece &piece = segment.pieces[i];
         if (piece.sequence.slot >= 0 && piece.has_tail) {
-            Tail{job,
-                 staged,
-                 piece.sequence,
-                 head,
-                 warp_uniform(static_cast<int>(threadIdx.x / 32)),
-                 lane_index()}
-                .run(piece.state_after + offset32(head, kStateFloats));
+            Tail<kColumns>{job,
+                           shared_memory<Staged<kColumns>>(),
+                           piece.sequence,
+                           segment.states_are_aligned,
+                           head,
+                           warp_uniform(static_cast<int>(threadIdx.x / 32)),
+                           lane_index()}
+                .run(piece.state_after + offset32(head, state_floats(job)));
         }
+    }
+    // The next kernel takes this one's end for the end of all before it.
+    if (blockIdx.x == 0 && blockIdx.y == 0) {
+        wait_for_earlier_kernels();
     }
 }
 
-Kernel kernel("chunked_tails", tails);
+struct Form {
+    Kernel kernel;
+    int threads;
+};
+
+template <int kColumns> Form form(const char *name) noexcept {
+    return {{name, tails<kColumns>, sizeof(Staged<kColumns>)}, 32 * kWarps<kColumns>};
+}
+
+Form forms[] = {form<64>("chunked_tails_64"), form<128>("chunked_tails"),
+                form<256>("chunked_tails_256")};
 
 } // namespace
 
 df_status launch_tails(const df_context *context, const df_job &job, const Segment &segment,
                        int pieces) {
-    return kernel.launch(context, {dim3(job.value_heads, pieces), 32 * kWarps}, job, segment);
+    Form &form = by_key_columns(forms, segment);
+    return form.kernel.launch(
+        context, {dim3(job.value_heads, pieces), form.threads, form.kernel.typical_shared_bytes()},
+        job, segment);
 }
 
 } // namespace df::chunked

@@ -5,12 +5,20 @@
 
 namespace df::chunked {
 
-// A warp has 16 tokens of each chunk. If the block has half of the channels, each half of the warp
+// A warp has 16 tokens of each chunk. If the block has 64 channels, each half of the warp
 // takes 8 of them; otherwise the warp makes two passes.
 template <class Element, class Variant> class Values {
   public:
     DF_KERNEL_FN Values(const ScanBlock<Variant> &block, int warp)
-        : block_(block), warp_(warp), lane_(held(lane_index()) % 32) {}
+        : block_(block), warp_(warp), lane_(held(lane_index()) % 32) {
+        if constexpr (kBuffers > 0) {
+            // Channels past the head's end are never fetched.
+            for (int i = 0; block.channels() < Variant::kWidth && i < kBuffers * kRawRows; i++) {
+                buffer(i / kRawRows)[i % kRawRows][lane_] = {};
+            }
+            warp_barrier();
+        }
+    }
 
     // By one warp, before the block starts.
     static DF_KERNEL_FN void load_weights(const ScanBlock<Variant> &block) {
@@ -63,7 +71,7 @@ template <class Element, class Variant> class Values {
 
   private:
     static constexpr int kRowLanes = Variant::kWidth / kLaneChannels;
-    static constexpr int kPasses = kValueWarpTokens / kWarpTokens / Variant::kParts;
+    static constexpr int kPasses = kValueWarpTokens / kWarpTokens * kRowLanes / 32;
     static constexpr int kBuffers = Variant::kValueBuffers;
     static_assert(kBuffers == 0 || kPasses == 1);
 
@@ -78,7 +86,7 @@ template <class Element, class Variant> class Values {
 
     DF_KERNEL_FN void fetch(int token, uint32_t turn) {
         const int64_t row_bytes = block_.job.inputs[DF_V].row_bytes;
-        if (is_buffered(token)) {
+        if (is_buffered(token) && static_cast<int>(lane_ % 8 * kRunChannels) < block_.channels()) {
             const char *from = ahead_;
             DF_UNROLL
             for (int i = 0; i < kRawRows; i += 2, from += 2 * row_bytes) {

@@ -49,21 +49,24 @@ template <int kRows> struct PanelColumns {
     }
 };
 
-// b is the transpose of the panels' matrix; the slice is that matrix's rows 16 depth on.
+// b is the transpose of the panels' matrix from column `column` on, a multiple of 64; the slice is
+// that matrix's rows 16 depth on.
 template <int kRows> struct PanelRows {
     static constexpr int kTransposed = 1;
     uint32_t panels;
     int depth;
+    int column = 0;
 
     DF_KERNEL_FN uint64_t descriptor() const {
-        return descriptor_of(descriptor_start(panels) + panel_offset<kRows>(kBlock * depth, 0) / 16,
+        return descriptor_of(descriptor_start(panels) +
+                                 panel_offset<kRows>(kBlock * depth, column) / 16,
                              kRows * kPanelRowBytes, kPanelAlignment, true);
     }
     DF_KERNEL_FN Fragment fragment(int n) const {
         const int lane = lane_index();
         return load_transposed(
             panels + kBlock * depth * kPanelRowBytes +
-            panel_offset<kRows>(lane % 8 + lane / 16 * 8, kBlock * n + lane / 8 % 2 * 8));
+            panel_offset<kRows>(lane % 8 + lane / 16 * 8, column + kBlock * n + lane / 8 % 2 * 8));
     }
 };
 
