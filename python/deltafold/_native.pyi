@@ -4,6 +4,7 @@ from torch import Tensor
 
 VERSION: str
 DF_CPU: int
+DF_CPU_AVX2: int
 DF_CUDA: int
 DF_METAL: int
 DF_NO_DEPENDENT_LAUNCH: int

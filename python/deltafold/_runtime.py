@@ -58,11 +58,12 @@ class Runtime(ABC):
 class CpuRuntime(Runtime):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self.backend = _native.DF_CPU
         self._thread = threading.local()
 
     def run(self, function: Callable[..., Result], *arguments: object) -> Result:
         grad, threads = torch.is_grad_enabled(), torch.get_num_threads()
-        frame = (self, self.device, 0, grad, _native.DF_CPU, self.switches, threads, 0, 0)
+        frame = (self, self.device, 0, grad, self.backend, self.switches, threads, 0, 0)
         return function(frame, *arguments)
 
     def check_faults(self) -> None:

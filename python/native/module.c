@@ -33,8 +33,8 @@ static PyMethodDef functions[] = {
 
 static int add_constants(PyObject *module) {
     return PyModule_AddStringConstant(module, "VERSION", df_version()) ||
-           PyModule_AddIntMacro(module, DF_CPU) || PyModule_AddIntMacro(module, DF_CUDA) ||
-           PyModule_AddIntMacro(module, DF_METAL) ||
+           PyModule_AddIntMacro(module, DF_CPU) || PyModule_AddIntMacro(module, DF_CPU_AVX2) ||
+           PyModule_AddIntMacro(module, DF_CUDA) || PyModule_AddIntMacro(module, DF_METAL) ||
            PyModule_AddIntMacro(module, DF_NO_DEPENDENT_LAUNCH) ||
            PyModule_AddIntMacro(module, DF_HEADS_GROUPED) ||
            PyModule_AddIntMacro(module, DF_HEADS_TILED) ||
