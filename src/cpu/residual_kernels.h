@@ -15,11 +15,11 @@ typedef struct df_residual_row_kernels {
 } df_residual_row_kernels;
 
 enum {
-    DF_MIX_TILE = 64,      /* tokens that share one pass over the weights of a prompt's mix */
-    DF_MIX_GROUP = 16,     /* of which this many fill a vector */
-    DF_MIX_DOWN_ROWS = 16, /* an item of a window's down product */
-    DF_MIX_PANEL = 6,      /* weight rows that a prompt multiplies at once */
-    DF_MIX_COLUMNS = 48    /* an item of the up product */
+    DF_MIX_TILE = 64,     /* tokens that share one pass over the weights of a prompt's mix */
+    DF_MIX_GROUP = 16,    /* of which this many fill a vector */
+    DF_MIX_DOWN_ROWS = 4, /* an item of a window's down product */
+    DF_MIX_PANEL = 6,     /* weight rows that a prompt multiplies at once */
+    DF_MIX_COLUMNS = 48   /* an item of the up product */
 };
 
 /* Part of a mix. A window's xn and hidden are [token][stride], padded with zeros to whole vectors.

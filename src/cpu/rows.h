@@ -6,6 +6,13 @@
 #include "cpu/simd/simd.h"
 #include "tensor.h"
 
+/* Calls `function(type, ...)` with the type as a constant, which keeps branches out of its loops.
+ */
+#define WITH_TYPE(type, function, ...)                                                             \
+    ((type) == DF_TYPE_F32    ? function(DF_TYPE_F32, __VA_ARGS__)                                 \
+     : (type) == DF_TYPE_BF16 ? function(DF_TYPE_BF16, __VA_ARGS__)                                \
+                              : function(DF_TYPE_F16, __VA_ARGS__))
+
 DF_INLINE float load_element(df_tensor at) {
     if (at.type == DF_TYPE_F32) {
         return *(const float *)at.data;

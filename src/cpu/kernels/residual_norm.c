@@ -13,12 +13,42 @@ enum {
     STREAMING_BYTES = 1 << 25 /* of xn: more than this would leave the caches before it is read */
 };
 
-/* Calls `function(type, ...)` with the type as a constant, which keeps branches out of its loops.
- */
-#define WITH_TYPE(type, function, ...)                                                             \
-    ((type) == DF_TYPE_F32    ? function(DF_TYPE_F32, __VA_ARGS__)                                 \
-     : (type) == DF_TYPE_BF16 ? function(DF_TYPE_BF16, __VA_ARGS__)                                \
-                              : function(DF_TYPE_F16, __VA_ARGS__))
+/* bf16 taken 32 columns at a time, the even ones and then the odd ones, converts with no shuffle.
+ * Every step but the sum of squares works on each column alone, so that order does no harm if all
+ * the rows that meet share it. */
+enum { BF16_PAIRS = -1, MOST_RUN = 2 };
+
+#define WITH_FORMAT(format, function, ...)                                                         \
+    ((format) == BF16_PAIRS ? function(BF16_PAIRS, __VA_ARGS__)                                    \
+                            : WITH_TYPE(format, function, __VA_ARGS__))
+
+/* A run is the vectors that a format loads together. */
+DF_INLINE int32_t run_vectors(int32_t format) { return format == BF16_PAIRS ? 2 : 1; }
+
+DF_INLINE void load_run(int32_t format, const char *row, int64_t i, vf x[MOST_RUN]) {
+    if (format == BF16_PAIRS) {
+        vf_load_bf16_pairs((const uint16_t *)row + i, x);
+    } else {
+        x[0] = vf_load_as(format, row, i);
+    }
+}
+
+DF_INLINE void store_run(int32_t format, void *row, int64_t i, const vf x[MOST_RUN]) {
+    if (format == BF16_PAIRS) {
+        vf_store_bf16_pairs((uint16_t *)row + i, x);
+    } else {
+        vf_store_as(format, row, i, x[0]);
+    }
+}
+
+DF_INLINE bool suits_pairs(df_tensor rows) {
+    return !rows.data || (rows.type == DF_TYPE_BF16 && is_packed(rows));
+}
+
+static bool writes_in_pairs(const df_residual_job *job) {
+    return job->width % (2 * VF_LANES) == 0 && suits_pairs(df_stream_at(job, 0, 0, 0)) &&
+           suits_pairs(job->block) && suits_pairs(job->shared) && suits_pairs(job->expert_outputs);
+}
 
 DF_INLINE void prefetch_column(int32_t type, const char *row, int64_t i) {
     __builtin_prefetch(row + i * df_type_bytes(type));
@@ -27,25 +57,36 @@ DF_INLINE void prefetch_column(int32_t type, const char *row, int64_t i) {
 /* Rows of one type to be added in one loop: memory is fastest with many rows in flight. */
 typedef struct terms {
     int32_t type, count;
+    bool in_pairs;
     float *scratch; /* a piece */
     float weights[MOST_TERMS];
     const char *rows[MOST_TERMS];
 } terms;
 
-DF_INLINE void fold_vectors(int32_t type, float *sum, const terms *t, int32_t count) {
-    for (int32_t i = 0; i < count; i += VF_LANES) {
-        vf total = vf_load(sum + i);
-        for (int32_t e = 0; e < t->count; e++) {
-            prefetch_column(type, t->rows[e], i + AHEAD);
-            total = residual_fold(total, vf_splat(t->weights[e]), vf_load_as(type, t->rows[e], i));
+DF_INLINE void fold_vectors(int32_t format, float *sum, const terms *t, int32_t count) {
+    const int64_t run = run_vectors(format);
+    for (int64_t i = 0; i < count; i += run * VF_LANES) {
+        vf total[MOST_RUN];
+        for (int64_t j = 0; j < run; j++) {
+            total[j] = vf_load(sum + i + j * VF_LANES);
         }
-        vf_store(sum + i, total);
+        for (int32_t e = 0; e < t->count; e++) {
+            prefetch_column(format, t->rows[e], i + AHEAD);
+            vf term[MOST_RUN];
+            load_run(format, t->rows[e], i, term);
+            for (int64_t j = 0; j < run; j++) {
+                total[j] = residual_fold(total[j], vf_splat(t->weights[e]), term[j]);
+            }
+        }
+        for (int64_t j = 0; j < run; j++) {
+            vf_store(sum + i + j * VF_LANES, total[j]);
+        }
     }
 }
 
 static void fold_terms(float *sum, terms *t, int32_t count) {
     if (t->count > 0) {
-        WITH_TYPE(t->type, fold_vectors, sum, t, count);
+        WITH_FORMAT(t->in_pairs ? BF16_PAIRS : t->type, fold_vectors, sum, t, count);
     }
     t->count = 0;
 }
@@ -70,18 +111,30 @@ static float sigmoid_of(df_tensor at) {
     return lanes[0];
 }
 
+static void load_pairs(df_tensor row, int32_t count, float *to) {
+    for (int32_t i = 0; i < count; i += 2 * VF_LANES) {
+        vf x[MOST_RUN];
+        __builtin_prefetch(df_tensor_at(row, 1, i).data, 0, 2);
+        load_run(BF16_PAIRS, row.data, i, x);
+        vf_store(to + i, x[0]);
+        vf_store(to + i + VF_LANES, x[1]);
+    }
+}
+
 /* A piece of a token's block output, in `sum` unless it needs no work. */
 static const float *block_piece(const df_residual_job *job, int64_t token, int32_t column,
-                                int32_t count, float *sum) {
+                                int32_t count, bool in_pairs, float *sum) {
     if (job->top_k > 0) {
         memset(sum, 0, padded(count) * sizeof *sum);
+    } else if (in_pairs) {
+        load_pairs(df_tensor_at(job->block, token, column), count, sum);
     } else if (job->shared.data) {
         load_padded(df_tensor_at(job->block, token, column), count, sum);
     } else {
         return padded_f32(df_tensor_at(job->block, token, column), count, sum);
     }
     float scratch[PIECE];
-    terms t = {.scratch = scratch};
+    terms t = {.in_pairs = in_pairs, .scratch = scratch};
     for (int32_t e = 0; e < job->top_k; e++) {
         const int32_t row = job->expert_rows[token * job->top_k + e];
         if (row != DF_DROPPED_EXPERT) {
@@ -97,76 +150,109 @@ static const float *block_piece(const df_residual_job *job, int64_t token, int32
     return sum;
 }
 
-/* Writes `block`, if there is one, to a whole span. Returns the sum of squares as stored. */
-DF_INLINE float update_vectors(int32_t type, char *stream, float gain, const float *block) {
+/* Writes `block`, if there is one, to a whole span. Returns the squares as stored, added up
+ * to the last vf_sum. */
+DF_INLINE vf update_vectors(int32_t format, char *stream, float gain, const float *block) {
+    const int64_t run = run_vectors(format);
     const vf gains = vf_splat(gain);
-    for (int32_t i = 0; block && i < SPAN; i += VF_LANES) {
-        prefetch_column(type, stream, i + 2 * AHEAD);
-        prefetch_column(DF_TYPE_F32, (const char *)block, i + 2 * AHEAD);
-        vf_store_as(type, stream, i,
-                    residual_write(vf_load_as(type, stream, i), gains, vf_load(block + i)));
+    vf x[MOST_RUN];
+    for (int64_t i = 0; block && i < SPAN; i += run * VF_LANES) {
+        prefetch_column(format, stream, i + 2 * AHEAD);
+        if (format != BF16_PAIRS) { /* or else the block is a copy, and in L1 */
+            prefetch_column(DF_TYPE_F32, (const char *)block, i + 2 * AHEAD);
+        }
+        load_run(format, stream, i, x);
+        for (int64_t j = 0; j < run; j++) {
+            x[j] = residual_write(x[j], gains, vf_load(block + i + j * VF_LANES));
+        }
+        store_run(format, stream, i, x);
     }
-    vf squares[SPAN / VF_LANES];
-    for (int32_t i = 0; i < SPAN; i += VF_LANES) {
-        const vf x = vf_load_as(type, stream, i);
-        squares[i / VF_LANES] = vf_mul(x, x);
+    /* Pairs give the tree's first level, and leave half of the vectors zero. */
+    vf squares[SPAN / VF_LANES] = {0};
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < SPAN / VF_LANES / run; i++) {
+        load_run(format, stream, i * run * VF_LANES, x);
+        squares[i] = vf_mul(x[0], x[0]);
+        if (format == BF16_PAIRS) {
+            squares[i] = vf_add(squares[i], vf_mul(x[1], x[1]));
+        }
     }
-    return vf_sum(vf_sum_each(squares));
+    return vf_sum_each(squares);
 }
 
-static float update_span(df_tensor stream, float gain, const float *block) {
-    return WITH_TYPE(stream.type, update_vectors, stream.data, gain, block);
+DF_INLINE void update_spans_as(int32_t format, char *stream, int32_t spans, float gain,
+                               const float *block, vf *sums) {
+    for (int64_t i = 0; i < spans; i++) {
+        sums[i] = update_vectors(format, stream + i * SPAN * df_type_bytes(format), gain,
+                                 block ? block + i * SPAN : NULL);
+    }
+}
+
+static __attribute__((noinline)) void update_spans(int32_t format, char *stream, int32_t spans,
+                                                   float gain, const float *block, vf *sums) {
+    WITH_FORMAT(format, update_spans_as, stream, spans, gain, block, sums);
 }
 
 /* The same for a row's last few columns, by way of copies padded with zeros. */
-static float update_short_span(df_tensor stream, int32_t count, float gain, const float *block) {
+static void update_short_span(int32_t format, char *stream, int32_t count, float gain,
+                              const float *block, vf *sum) {
     float stored[SPAN] = {0};
     float padded_block[SPAN] = {0};
-    const size_t bytes = (size_t)count * df_type_bytes(stream.type);
-    df_tensor copy = stream;
-    copy.data = memcpy(stored, stream.data, bytes);
+    const size_t bytes = (size_t)count * df_type_bytes(format);
+    char *copy = memcpy(stored, stream, bytes);
     if (!block) {
-        return update_span(copy, gain, NULL);
+        update_spans(format, copy, 1, gain, NULL, sum);
+        return;
     }
     memcpy(padded_block, block, count * sizeof *block);
-    const float sum = update_span(copy, gain, padded_block);
-    memcpy(stream.data, stored, bytes);
-    return sum;
+    update_spans(format, copy, 1, gain, padded_block, sum);
+    memcpy(stream, stored, bytes);
 }
 
-static float update_piece(df_tensor stream, int32_t count, float gain, const float *block,
-                          float total) {
-    for (int32_t i = 0; i < count; i += SPAN) {
-        const df_tensor span = df_tensor_at(stream, 0, i);
-        const float *block_span = block ? block + i : NULL;
-        total += count - i >= SPAN ? update_span(span, gain, block_span)
-                                   : update_short_span(span, count - i, gain, block_span);
+static float update_piece(int32_t format, char *stream, int32_t count, float gain,
+                          const float *block, float total) {
+    const int32_t whole = count / SPAN * SPAN;
+    vf sums[PIECE / SPAN];
+    update_spans(format, stream, count / SPAN, gain, block, sums);
+    if (whole < count) {
+        update_short_span(format, stream + (int64_t)whole * df_type_bytes(format), count - whole,
+                          gain, block ? block + whole : NULL, &sums[count / SPAN]);
+    }
+    for (int32_t i = 0; i < df_ceil_div(count, SPAN); i++) {
+        total += vf_sum(sums[i]);
     }
     return total;
 }
 
 typedef struct stream_rows {
     df_tensor stream, norm, xn;
+    const char *upcoming; /* the stream that is written next */
     float scale;
 } stream_rows;
 
-DF_INLINE void norm_vectors(int32_t stream_type, int32_t norm_type, int32_t xn_type,
+DF_INLINE void norm_vectors(int32_t stream_format, int32_t norm_format, int32_t xn_format,
                             const df_residual_job *job, stream_rows rows) {
     const df_residual_job own = *job; /* no store can change a copy, so its fields stay loaded */
     const vf scales = vf_splat(rows.scale);
-    const int64_t bytes = df_type_bytes(xn_type);
+    const int64_t run = run_vectors(xn_format);
+    const int64_t bytes = df_type_bytes(xn_format);
     const bool streams = rows.xn.row_bytes * (own.tokens - 1) > STREAMING_BYTES &&
                          (uintptr_t)rows.xn.data % STREAMING_UNIT == 0;
-    for (int32_t i = 0; i < whole_vectors(own.width); i += VF_LANES) {
-        const vf multiplier = residual_multiplier(&own, vf_load_as(norm_type, rows.norm.data, i));
-        const vf xn =
-            residual_norm(vf_load_as(stream_type, rows.stream.data, i), scales, multiplier);
+    for (int64_t i = 0; i < whole_vectors(own.width); i += run * VF_LANES) {
+        prefetch_column(stream_format, rows.upcoming, i);
+        vf x[MOST_RUN];
+        vf weights[MOST_RUN];
+        load_run(stream_format, rows.stream.data, i, x);
+        load_run(norm_format, rows.norm.data, i, weights);
+        for (int64_t j = 0; j < run; j++) {
+            x[j] = residual_norm(x[j], scales, residual_multiplier(&own, weights[j]));
+        }
         if (streams) {
             float stored[VF_LANES];
-            vf_store_as(xn_type, stored, 0, xn);
-            copy_streaming(rows.xn.data + i * bytes, (const char *)stored, VF_LANES * bytes);
+            store_run(xn_format, stored, 0, x);
+            copy_streaming(rows.xn.data + i * bytes, (const char *)stored, run * VF_LANES * bytes);
         } else {
-            vf_store_as(xn_type, rows.xn.data, i, xn);
+            store_run(xn_format, rows.xn.data, i, x);
         }
     }
 }
@@ -175,12 +261,14 @@ static void norm_stream(const df_residual_job *job, int64_t token, int32_t c, fl
     const df_tensor stream = df_stream_at(job, token, c, 0);
     const df_tensor norm = df_tensor_at(job->norm, 0, (int64_t)c * job->width);
     const df_tensor xn = df_tensor_at(job->xn, token, (int64_t)c * job->width);
-    const stream_rows rows = {stream, norm, xn, scale};
+    const bool is_last = c + 1 == job->streams;
+    const df_tensor upcoming = df_stream_at(job, token + is_last, is_last ? 0 : c + 1, 0);
+    const stream_rows rows = {stream, norm, xn, upcoming.data, scale};
     if (stream.type == DF_TYPE_F32 && norm.type == DF_TYPE_F32 && xn.type == DF_TYPE_F32) {
         norm_vectors(DF_TYPE_F32, DF_TYPE_F32, DF_TYPE_F32, job, rows);
-    } else if (stream.type == DF_TYPE_BF16 && norm.type == DF_TYPE_BF16 &&
-               xn.type == DF_TYPE_BF16) {
-        norm_vectors(DF_TYPE_BF16, DF_TYPE_BF16, DF_TYPE_BF16, job, rows);
+    } else if (job->width % (2 * VF_LANES) == 0 && suits_pairs(stream) && suits_pairs(norm) &&
+               suits_pairs(xn)) {
+        norm_vectors(BF16_PAIRS, BF16_PAIRS, BF16_PAIRS, job, rows);
     } else {
         norm_vectors(stream.type, norm.type, xn.type, job, rows);
     }
@@ -201,14 +289,17 @@ static void write_and_norm(const df_residual_job *job, int64_t token, float *sca
         load_padded(df_tensor_at(job->inject, token, 0), job->streams, gains);
         vf_store(gains, residual_gain(job, vf_load(gains)));
     }
+    const bool in_pairs = writes_in_pairs(job);
     float totals[DF_MAX_STREAMS] = {0};
     for (int32_t column = 0; column < job->width; column += PIECE) {
         const int32_t count = df_min(PIECE, job->width - column);
         _Alignas(CACHE_LINE) float sum[PIECE];
-        const float *block = job->inject.data ? block_piece(job, token, column, count, sum) : NULL;
+        const float *block =
+            job->inject.data ? block_piece(job, token, column, count, in_pairs, sum) : NULL;
         for (int32_t c = 0; c < job->streams; c++) {
-            totals[c] = update_piece(df_stream_at(job, token, c, column), count, gains[c], block,
-                                     totals[c]);
+            totals[c] = update_piece(in_pairs ? BF16_PAIRS : job->r.type,
+                                     df_stream_at(job, token, c, column).data, count, gains[c],
+                                     block, totals[c]);
             scales[c] = residual_scale(job, totals[c]);
             if (job->xn.data && column + count == job->width) {
                 norm_stream(job, token, c, scales[c]);

@@ -13,6 +13,12 @@ typedef struct vf {
 DF_INLINE vf vf_splat(float x) { return (vf){_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
 DF_INLINE vf vf_load(const float *p) { return (vf){_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }
 
+DF_INLINE vf vf_load_once(const float *p) {
+    vf x = vf_load(p);
+    __asm__("" : "+x"(x.low), "+x"(x.high));
+    return x;
+}
+
 DF_INLINE void vf_store(float *p, vf x) {
     _mm256_storeu_ps(p, x.low);
     _mm256_storeu_ps(p + 8, x.high);
@@ -48,27 +54,61 @@ DF_INLINE vf vf_low_bits_as_exponent(vf x) {
 
 DF_INLINE __m128i load_halves(const uint16_t *p) { return _mm_loadu_si128((const __m128i *)p); }
 
+/* The broadcast is part of the load, which leaves one shuffle. */
+DF_INLINE __m256 load_bf16_eight(const uint16_t *p) {
+    const __m256i to_upper_halves =
+        _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0B0A8080,
+                          0x0D0C8080, 0x0F0E8080);
+    return _mm256_castsi256_ps(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(p)), to_upper_halves));
+}
+
 DF_INLINE vf vf_load_bf16(const uint16_t *p) {
-    return (vf){shift_left(_mm256_cvtepu16_epi32(load_halves(p)), 16),
-                shift_left(_mm256_cvtepu16_epi32(load_halves(p + 8)), 16)};
+    return (vf){load_bf16_eight(p), load_bf16_eight(p + 8)};
 }
 
 DF_INLINE vf vf_load_f16(const uint16_t *p) {
     return (vf){_mm256_cvtph_ps(load_halves(p)), _mm256_cvtph_ps(load_halves(p + 8))};
 }
 
-DF_INLINE __m256i round_to_bf16(__m256 x) {
-    const __m256i bits = _mm256_castps_si256(x);
-    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-    const __m256i below_half = _mm256_set1_epi32(0x7FFF);
-    const __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, below_half));
-    const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(x, x, _CMP_UNORD_Q));
-    return _mm256_blendv_epi8(_mm256_srli_epi32(rounded, 16), below_half, is_nan);
+DF_INLINE __m256 with_bf16_nan(__m256 x) {
+    const __m256 nan = _mm256_castsi256_ps(_mm256_set1_epi32(0x7FFF0000));
+    return _mm256_blendv_ps(x, nan, _mm256_cmp_ps(x, x, _CMP_UNORD_Q));
+}
+
+/* Each lane gets a's bf16 in its lower half, and b's in its upper. */
+DF_INLINE __m256i round_to_bf16(__m256 a, __m256 b) {
+    if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)), 0)) {
+        a = with_bf16_nan(a);
+        b = with_bf16_nan(b);
+    }
+    const __m256i a_bits = _mm256_castps_si256(a);
+    const __m256i b_bits = _mm256_castps_si256(b);
+    const __m256i kept = _mm256_blend_epi16(_mm256_srli_epi32(a_bits, 16), b_bits, 0xAA);
+    const __m256i dropped = _mm256_blend_epi16(a_bits, _mm256_slli_epi32(b_bits, 16), 0xAA);
+    /* Taking one from what an even value drops keeps its tie from carrying. */
+    const __m256i is_even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
+    return _mm256_add_epi16(kept, _mm256_srli_epi16(_mm256_subs_epu16(dropped, is_even), 15));
 }
 
 DF_INLINE void vf_store_bf16(uint16_t *p, vf x) {
-    const __m256i packed = _mm256_packus_epi32(round_to_bf16(x.low), round_to_bf16(x.high));
+    const __m256i lower_halves_first = _mm256_broadcastsi128_si256(
+        _mm_setr_epi16(0x0100, 0x0504, 0x0908, 0x0D0C, 0x0302, 0x0706, 0x0B0A, 0x0F0E));
+    const __m256i packed = _mm256_shuffle_epi8(round_to_bf16(x.low, x.high), lower_halves_first);
     _mm256_storeu_si256((__m256i *)p, _mm256_permute4x64_epi64(packed, 0xD8));
+}
+
+DF_INLINE void vf_load_bf16_pairs(const uint16_t *p, vf x[2]) {
+    const vf pairs = vf_load_once((const float *)p);
+    const __m256 upper = _mm256_castsi256_ps(_mm256_set1_epi32(~0xFFFF));
+    x[0] = (vf){shift_left(_mm256_castps_si256(pairs.low), 16),
+                shift_left(_mm256_castps_si256(pairs.high), 16)};
+    x[1] = (vf){_mm256_and_ps(pairs.low, upper), _mm256_and_ps(pairs.high, upper)};
+}
+
+DF_INLINE void vf_store_bf16_pairs(uint16_t *p, const vf x[2]) {
+    _mm256_storeu_si256((__m256i *)p, round_to_bf16(x[0].low, x[1].low));
+    _mm256_storeu_si256((__m256i *)p + 1, round_to_bf16(x[0].high, x[1].high));
 }
 
 DF_INLINE void vf_store_f16(uint16_t *p, vf x) {

@@ -10,6 +10,7 @@ typedef __m512 vf;
 
 DF_INLINE vf vf_splat(float x) { return _mm512_set1_ps(x); }
 DF_INLINE vf vf_load(const float *p) { return _mm512_loadu_ps(p); }
+DF_INLINE vf vf_load_once(const float *p) { return vf_load(p); }
 DF_INLINE void vf_store(float *p, vf x) { _mm512_storeu_ps(p, x); }
 DF_INLINE vf vf_add(vf a, vf b) { return a + b; }
 DF_INLINE vf vf_sub(vf a, vf b) { return a - b; }
@@ -35,14 +36,31 @@ DF_INLINE vf vf_load_f16(const uint16_t *p) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)p));
 }
 
-DF_INLINE void vf_store_bf16(uint16_t *p, vf x) {
+/* Rounds the upper 16 bits of each lane, and leaves noise in the lower. */
+DF_INLINE __m512i round_to_bf16(vf x) {
     const __m512i bits = _mm512_castps_si512(x);
-    const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
-    const __m512i below_half = _mm512_set1_epi32(0x7FFF);
-    const __m512i rounded = _mm512_add_epi32(bits, _mm512_add_epi32(odd, below_half));
     const __mmask16 is_number = _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q);
-    const __m512i halves = _mm512_mask_srli_epi32(below_half, is_number, rounded, 16);
-    _mm256_storeu_si256((__m256i *)p, _mm512_cvtepi32_epi16(halves));
+    const __mmask16 is_odd =
+        _mm512_mask_test_epi32_mask(is_number, bits, _mm512_set1_epi32(1 << 16));
+    const __m512i rounded = _mm512_mask_add_epi32(_mm512_set1_epi32(0x7FFF0000), is_number, bits,
+                                                  _mm512_set1_epi32(0x7FFF));
+    return _mm512_mask_add_epi32(rounded, is_odd, rounded, _mm512_set1_epi32(1));
+}
+
+DF_INLINE void vf_store_bf16(uint16_t *p, vf x) {
+    _mm256_storeu_si256((__m256i *)p,
+                        _mm512_cvtepi32_epi16(_mm512_srli_epi32(round_to_bf16(x), 16)));
+}
+
+DF_INLINE void vf_load_bf16_pairs(const uint16_t *p, vf x[2]) {
+    const __m512i pairs = _mm512_loadu_si512(p);
+    x[0] = _mm512_castsi512_ps(_mm512_slli_epi32(pairs, 16));
+    x[1] = _mm512_castsi512_ps(pairs & _mm512_set1_epi32(~0xFFFF));
+}
+
+DF_INLINE void vf_store_bf16_pairs(uint16_t *p, const vf x[2]) {
+    _mm512_storeu_si512(p, _mm512_srli_epi32(round_to_bf16(x[0]), 16) |
+                               (round_to_bf16(x[1]) & _mm512_set1_epi32(~0xFFFF)));
 }
 
 DF_INLINE void vf_store_f16(uint16_t *p, vf x) {

@@ -20,6 +20,8 @@ DF_INLINE vf vf_load(const float *p) {
     return (vf){vld1q_f32(p), vld1q_f32(p + 4), vld1q_f32(p + 8), vld1q_f32(p + 12)};
 }
 
+DF_INLINE vf vf_load_once(const float *p) { return vf_load(p); }
+
 DF_INLINE void vf_store(float *p, vf x) {
     vst1q_f32(p, x.a);
     vst1q_f32(p + 4, x.b);
@@ -58,14 +60,14 @@ DF_INLINE vf vf_low_bits_as_exponent(vf x) {
                 shift_to_exponent(x.d)};
 }
 
-DF_INLINE float32x4_t load_bf16_quad(const uint16_t *p) {
-    return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p), 16));
+DF_INLINE vf widen_bf16(uint16x8_t first, uint16x8_t second) {
+    return (vf){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(first), 16)),
+                vreinterpretq_f32_u32(vshll_high_n_u16(first, 16)),
+                vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(second), 16)),
+                vreinterpretq_f32_u32(vshll_high_n_u16(second, 16))};
 }
 
-DF_INLINE vf vf_load_bf16(const uint16_t *p) {
-    return (vf){load_bf16_quad(p), load_bf16_quad(p + 4), load_bf16_quad(p + 8),
-                load_bf16_quad(p + 12)};
-}
+DF_INLINE vf vf_load_bf16(const uint16_t *p) { return widen_bf16(vld1q_u16(p), vld1q_u16(p + 8)); }
 
 DF_INLINE float32x4_t load_f16_quad(const uint16_t *p) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p)));
@@ -84,9 +86,27 @@ DF_INLINE uint16x4_t round_to_bf16(float32x4_t x) {
     return vbsl_u16(is_number, rounded, vdup_n_u16(0x7FFF));
 }
 
+DF_INLINE uint16x8_t round_two(float32x4_t x, float32x4_t y) {
+    return vcombine_u16(round_to_bf16(x), round_to_bf16(y));
+}
+
 DF_INLINE void vf_store_bf16(uint16_t *p, vf x) {
-    vst1q_u16(p, vcombine_u16(round_to_bf16(x.a), round_to_bf16(x.b)));
-    vst1q_u16(p + 8, vcombine_u16(round_to_bf16(x.c), round_to_bf16(x.d)));
+    vst1q_u16(p, round_two(x.a, x.b));
+    vst1q_u16(p + 8, round_two(x.c, x.d));
+}
+
+DF_INLINE void vf_load_bf16_pairs(const uint16_t *p, vf x[2]) {
+    const uint16x8x2_t first = vld2q_u16(p);
+    const uint16x8x2_t second = vld2q_u16(p + 16);
+    x[0] = widen_bf16(first.val[0], second.val[0]);
+    x[1] = widen_bf16(first.val[1], second.val[1]);
+}
+
+DF_INLINE void vf_store_bf16_pairs(uint16_t *p, const vf x[2]) {
+    const uint16x8x2_t first = {{round_two(x[0].a, x[0].b), round_two(x[1].a, x[1].b)}};
+    const uint16x8x2_t second = {{round_two(x[0].c, x[0].d), round_two(x[1].c, x[1].d)}};
+    vst2q_u16(p, first);
+    vst2q_u16(p + 16, second);
 }
 
 DF_INLINE void vf_store_f16(uint16_t *p, vf x) {

@@ -34,11 +34,24 @@ VF_LANEWISE(vf_at_least(vf x, vf bound), x.lane[i] < bound.lane[i] ? bound.lane[
 VF_LANEWISE(vf_at_most(vf x, vf bound), x.lane[i] > bound.lane[i] ? bound.lane[i] : x.lane[i])
 VF_LANEWISE(vf_low_bits_as_exponent(vf x), f32_from_bits(f32_bits(x.lane[i]) << 23))
 
+DF_INLINE vf vf_load_once(const float *p) { return vf_load(p); }
 DF_INLINE void vf_store(float *p, vf x) { memcpy(p, x.lane, sizeof x.lane); }
 
 DF_INLINE void vf_store_bf16(uint16_t *p, vf x) {
     for (int i = 0; i < VF_LANES; i++) {
         p[i] = bf16_from_f32(x.lane[i]);
+    }
+}
+
+DF_INLINE void vf_load_bf16_pairs(const uint16_t *p, vf x[2]) {
+    for (int i = 0; i < 2 * VF_LANES; i++) {
+        x[i % 2].lane[i / 2] = f32_from_bf16(p[i]);
+    }
+}
+
+DF_INLINE void vf_store_bf16_pairs(uint16_t *p, const vf x[2]) {
+    for (int i = 0; i < 2 * VF_LANES; i++) {
+        p[i] = bf16_from_f32(x[i % 2].lane[i / 2]);
     }
 }
 

@@ -2,7 +2,9 @@
  * The headers beside this one are the only files with intrinsics. Each gives:
  *
  * vf_splat, vf_load, vf_store     no alignment needed
+ * vf_load_once                    vf_load, which the compiler may not repeat for each use
  * vf_{load,store}_{bf16,f16}      stores round to nearest even
+ * vf_{load,store}_bf16_pairs      32 values: the even ones in one vector, the odd ones in another
  * vf_add, vf_sub, vf_mul, vf_fma, vf_negate, vf_reciprocal
  * vf_at_least, vf_at_most         (x, bound); a NaN x stays NaN
  * vf_low_bits_as_exponent         the bits shifted left by 23
