@@ -8,7 +8,7 @@
 static void check_ranks(void) {
     static const struct {
         int32_t count, low_rank;
-    } known[] = {{MIN_PAIRS, 1}, {11, 1}, {12, 2}, {20, 4}, {100, 37}, {1000, 459}};
+    } known[] = {{MIN_RATIOS, 1}, {11, 1}, {12, 2}, {20, 4}, {100, 37}, {1000, 459}};
     for (int32_t i = 0; i < COUNT(known); i++) {
         const int32_t count = known[i].count;
         double *values = new_zeros(count, sizeof *values);

@@ -25,6 +25,10 @@ int run_ab(const Options *options) {
             fatal("%s: %s", options->files[i], df_last_error());
         }
     }
+    const Library *copies[TRIALS][BUILDS];
+    if (options->bench) {
+        load_copies(options, copies);
+    }
     if (options->markdown) {
         report_in_markdown();
     }
@@ -33,7 +37,7 @@ int run_ab(const Options *options) {
     report_text("candidate", "candidate", options->files[CANDIDATE]);
     bool same = compare_bits(options, builds);
     if (options->bench) {
-        compare_times(options, builds);
+        compare_times(options, copies);
     }
     report_close();
     use_library(NULL);

@@ -1,4 +1,7 @@
-/* Times each benchmark row on both builds, in pairs of samples whose order alternates. */
+/* Times each benchmark row on both builds, in pairs of samples whose order alternates.
+ *
+ * Where code, graphs and memory happen to lie shifts all pairs alike, so more pairs would only make
+ * that shift look certain. The interval therefore comes from trials, which each place them anew. */
 #include "ab/ab.h"
 
 #include "bench/bench.h"
@@ -6,7 +9,7 @@
 
 #include <math.h>
 
-enum { MAX_PAIRS = 1000 };
+enum { MAX_PAIRS = 100 /* in a trial */ };
 
 /* The median is below the k-th smallest of n values as often as n coins show fewer than k heads. */
 Interval median_interval(double *values, int32_t count) {
@@ -29,10 +32,11 @@ const char *verdict_of(Interval ratio) {
 
 /* Where memory lies changes a time by more than many a tuning does, so the builds share theirs.
  * Only a cache cannot be shared: its layout is each build's own. */
-static void prepare_both(const Bench *bench, const Row *row, Workload workloads[BUILDS]) {
-    const Library *const *builds = bench->builds;
-    for (int32_t side = 0; side < BUILDS; side++) {
-        use_library(builds[side]);
+static void prepare_both(const Bench *bench, const Row *row, int32_t trial,
+                         Workload workloads[BUILDS]) {
+    for (int32_t turn = 0; turn < BUILDS; turn++) {
+        const int32_t side = (trial + turn) % BUILDS;
+        use_library(bench->builds[trial][side]);
         workloads[side] = row->prepare(bench->device, &row->setting);
     }
     if (!row->is_cached) {
@@ -42,12 +46,18 @@ static void prepare_both(const Bench *bench, const Row *row, Workload workloads[
     }
 }
 
-static void compare_row(const Bench *bench, const Row *row) {
-    const Library *const *builds = bench->builds;
-    Workload workloads[BUILDS];
+/* The median of each trial. */
+typedef struct Trials {
+    double seconds[BUILDS][TRIALS], ratios[TRIALS];
+    int32_t pairs; /* in all */
+} Trials;
+
+static void run_trial(const Bench *bench, const Workload workloads[BUILDS], int32_t trial,
+                      Trials *trials) {
+    const Library *const *builds = bench->builds[trial];
     Sampler *samplers[BUILDS];
-    prepare_both(bench, row, workloads);
-    for (int32_t side = 0; side < BUILDS; side++) {
+    for (int32_t turn = 0; turn < BUILDS; turn++) {
+        const int32_t side = (trial + turn) % BUILDS;
         use_library(builds[side]);
         samplers[side] = new_sampler(bench, &workloads[side], bench->options->switches);
     }
@@ -55,30 +65,50 @@ static void compare_row(const Bench *bench, const Row *row) {
     double seconds[BUILDS][MAX_PAIRS];
     double ratios[MAX_PAIRS];
     int32_t pairs = 0;
-    const double end = wall_seconds() + BUILDS * sampling_seconds(bench);
-    for (; pairs < MIN_PAIRS || pairs % 2 || (pairs < MAX_PAIRS && wall_seconds() < end); pairs++) {
+    const double end = wall_seconds() + BUILDS * sampling_seconds(bench) / TRIALS;
+    for (; pairs == 0 || (pairs < MAX_PAIRS && wall_seconds() < end); pairs++) {
         for (int32_t turn = 0; turn < BUILDS; turn++) {
-            const int32_t side = (pairs + turn) % BUILDS;
+            const int32_t side = (trial + pairs + turn) % BUILDS;
             use_library(builds[side]);
             seconds[side][pairs] = take_sample(samplers[side]);
         }
         ratios[pairs] = seconds[CANDIDATE][pairs] / seconds[BASE][pairs];
     }
 
-    double medians[BUILDS];
     for (int32_t side = 0; side < BUILDS; side++) {
         use_library(builds[side]);
         require(df_take_fault(&workloads[side].context));
-        medians[side] = median(seconds[side], pairs);
+        trials->seconds[side][trial] = median(seconds[side], pairs);
     }
-    const Interval ratio = median_interval(ratios, pairs);
+    trials->ratios[trial] = median(ratios, pairs);
+    trials->pairs += pairs;
+}
+
+static void compare_row(const Bench *bench, const Row *row) {
+    Workload workloads[BUILDS];
+    if (!row->is_cached) {
+        prepare_both(bench, row, 0, workloads);
+    }
+    Trials trials = {0};
+    for (int32_t trial = 0; trial < TRIALS; trial++) {
+        Scope scope = scope_open();
+        if (row->is_cached) {
+            prepare_both(bench, row, trial, workloads);
+        }
+        run_trial(bench, workloads, trial, &trials);
+        scope_close(scope);
+    }
+
+    const double medians[BUILDS] = {median(trials.seconds[BASE], TRIALS),
+                                    median(trials.seconds[CANDIDATE], TRIALS)};
+    const Interval ratio = median_interval(trials.ratios, TRIALS);
     report_row((Cell[]){
         {.text = row->name},
         {row->setting.batch},
         {row->setting.tokens},
         {row->setting.accepted},
         {workloads[BASE].layers},
-        {pairs},
+        {trials.pairs},
         {1e6 * medians[BASE]},
         {1e6 * medians[CANDIDATE]},
         {ratio.median},
@@ -90,7 +120,16 @@ static void compare_row(const Bench *bench, const Row *row) {
     });
 }
 
-void compare_times(const Options *options, const Library *const builds[BUILDS]) {
+void load_copies(const Options *options, const Library *copies[TRIALS][BUILDS]) {
+    for (int32_t trial = 0; trial < TRIALS; trial++) {
+        for (int32_t turn = 0; turn < BUILDS; turn++) {
+            const int32_t side = (trial + turn) % BUILDS;
+            copies[trial][side] = load_library_copy(options->files[side]);
+        }
+    }
+}
+
+void compare_times(const Options *options, const Library *copies[TRIALS][BUILDS]) {
     static const Column columns[] = {
         {"case", "case", 16, TEXT_COLUMN},
         {"batch", "batch", 5, 0},
@@ -108,7 +147,7 @@ void compare_times(const Options *options, const Library *const builds[BUILDS]) 
         {"verdict", "verdict", 0, TEXT_COLUMN},
     };
     Bench bench = open_bench(options);
-    bench.builds = builds;
+    bench.builds = copies;
     report_table("rows", columns, COUNT(columns));
     for_each_row(&bench, compare_row);
 }

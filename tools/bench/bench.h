@@ -38,7 +38,7 @@ typedef struct Bench {
     const Options *options;
     Device *device;
     Peak peak;
-    const Library *const *builds; /* in `ab` */
+    const Library *(*builds)[2]; /* in `ab`: the base and the candidate of each trial */
 } Bench;
 
 typedef struct Row {

@@ -3,9 +3,12 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define MEMBER(Result, name, parameters, arguments) __typeof__(df_##name) *(name);
 struct Library {
@@ -34,6 +37,16 @@ static void *find(void *handle, const char *path, const char *name) {
 #define FIND(name) (__typeof__(df_##name) *)find(handle, path, "df_" #name)
 #define FOUND(Result, name, parameters, arguments) FIND(name),
 
+static const Library *functions_of(void *handle, const char *path) {
+    const int32_t version = (FIND(abi_version))();
+    if (version != DF_ABI_VERSION) {
+        fatal("%s has ABI version %d; this command needs %d", path, version, DF_ABI_VERSION);
+    }
+    Library *library = new_bytes(sizeof *library);
+    *library = (Library){FOR_EACH_CALL(FOUND)};
+    return library;
+}
+
 /* It is never unloaded, since its threads may outlive its last call. */
 const Library *load_library(const char *path) {
     /* Given a bare name, dlopen would search the system's folders. */
@@ -45,11 +58,40 @@ const Library *load_library(const char *path) {
     if (!handle) {
         fatal("%s is not a deltafold library: %s", path, dlerror());
     }
-    const int32_t version = (FIND(abi_version))();
-    if (version != DF_ABI_VERSION) {
-        fatal("%s has ABI version %d; this command needs %d", path, version, DF_ABI_VERSION);
+    return functions_of(handle, path);
+}
+
+static bool copy_file(const char *path, int to) {
+    const int from = open(path, O_RDONLY);
+    if (from < 0) {
+        return false;
     }
-    Library *library = new_bytes(sizeof *library);
-    *library = (Library){FOR_EACH_CALL(FOUND)};
-    return library;
+    char block[1 << 16];
+    ssize_t bytes;
+    do {
+        bytes = read(from, block, sizeof block);
+    } while (bytes > 0 && write(to, block, (size_t)bytes) == bytes);
+    close(from);
+    return bytes == 0;
+}
+
+/* The loader would hand back the first image of a file that it has seen. */
+const Library *load_library_copy(const char *path) {
+    const char *folder = getenv("TMPDIR");
+    char name[PATH_MAX];
+    snprintf(name, sizeof name, "%s/deltafold-XXXXXX", folder ? folder : "/tmp");
+    const int copy = mkstemp(name);
+    if (copy < 0) {
+        fatal("%s: %s", name, strerror(errno));
+    }
+    const bool copied = copy_file(path, copy);
+    const int cause = errno;
+    close(copy);
+    void *handle = copied ? dlopen(name, RTLD_NOW | RTLD_LOCAL) : NULL;
+    unlink(name);
+    if (!handle) {
+        fatal("cannot load a copy of %s as %s: %s", path, name,
+              copied ? dlerror() : strerror(cause));
+    }
+    return functions_of(handle, path);
 }

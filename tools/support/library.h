@@ -9,6 +9,8 @@ typedef struct Library Library;
 
 /* Ends the program unless the file is a deltafold library with this command's ABI version. */
 const Library *load_library(const char *path);
+/* The same build once more, with its code at another address. */
+const Library *load_library_copy(const char *path);
 /* For the calling thread. NULL: the linked library. */
 void use_library(const Library *library);
 
