@@ -7,6 +7,10 @@
 #include "gdn_device.h"
 
 enum { CACHE_LINE = 64, PRE_ROWS = 128, POST_HEADS = 8, SLOT_PIECE_WORDS = 1 << 18 };
+enum { FEW_STRIPS = 16 }; /* their histories move in less time than it takes to start threads */
+
+/* Parts of heads meet for the post stage after each pass. Shorter prompts would not repay that. */
+enum { PASS_TILES = 16, PASS_TOKENS = PASS_TILES * DF_TILE_TOKENS, FEWEST_TOKENS_IN_PARTS = 64 };
 
 typedef struct cpu_call {
     const df_job *job;
@@ -14,6 +18,8 @@ typedef struct cpu_call {
     int32_t members, shares; /* a key head's value heads, cut into shares of `members` */
     char *scratch;
     size_t scratch_bytes;
+    int32_t parts, part_rows; /* a head, cut into parts of `part_rows` */
+    int32_t pass;
     const df_transfer *transfer;
 } cpu_call;
 
@@ -48,16 +54,21 @@ static df_share share_at(const cpu_call *call, int64_t item) {
     const df_job *job = call->job;
     const int32_t first_member = (int32_t)(item % call->shares) * call->members;
     const int64_t group = item / call->shares;
-    return (df_share){sequence_or_tail(&job->batch, (int32_t)(group / job->key_heads)),
-                      (int32_t)(group % job->key_heads), first_member,
-                      df_min(call->members, job->group - first_member)};
+    const df_sequence sequence = sequence_or_tail(&job->batch, (int32_t)(group / job->key_heads));
+    return (df_share){.sequence = sequence,
+                      .key_head = (int32_t)(group % job->key_heads),
+                      .first_member = first_member,
+                      .members = df_min(call->members, job->group - first_member),
+                      .rows = job->value_size,
+                      .end = sequence.length};
 }
 
-static void run_share(const void *argument, int64_t item, int32_t worker) {
+static void run_share(const void *argument, int64_t item, df_worker worker) {
     const cpu_call *call = argument;
     const df_share share = share_at(call, item);
     const df_share next = share_at(call, item + 1);
-    call->kernels->run(call->job, &share, &next, call->scratch + worker * call->scratch_bytes);
+    call->kernels->run(call->job, &share, worker.takes_next ? &next : NULL,
+                       call->scratch + worker.index * call->scratch_bytes);
 }
 
 /* Larger shares repeat less work on q and k; smaller ones spread better over the threads. */
@@ -87,21 +98,119 @@ static void store_strip_histories(const cpu_call *call, int64_t item, int32_t st
     }
 }
 
-static void store_key_histories(const void *argument, int64_t item, int32_t worker) {
+static void store_key_histories(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const cpu_call *call = argument;
     store_strip_histories(call, item, 2 * call->job->key_heads);
 }
 
-static void store_all_histories(const void *argument, int64_t item, int32_t worker) {
+static void store_all_histories(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const cpu_call *call = argument;
     store_strip_histories(call, item, df_strip_count(call->job));
 }
 
+/* The rows of a part, if the threads are to share the heads of this many sequences. */
+static int32_t rows_for(const df_job *job, int32_t threads, int32_t sequences) {
+    const int32_t parts = df_max(threads / (job->value_heads * sequences), 1);
+    return df_ceil_div(job->value_size, parts * DF_PART_ROWS) * DF_PART_ROWS;
+}
+
+/* A thread's or a part's: the kernel's own, after room for a pass's o. */
+static size_t part_o_bytes(const df_job *job, int32_t threads) {
+    const bool may_cut = rows_for(job, threads, 1) < job->value_size;
+    return may_cut ? sizeof(float) * PASS_TOKENS * job->value_size : 0;
+}
+
+static df_share part_at(const cpu_call *call, int32_t index) {
+    df_share part = share_at(call, index / call->parts);
+    part.first_row = index % call->parts * call->part_rows;
+    part.rows = df_min(call->part_rows, call->job->value_size - part.first_row);
+    const int32_t pass_tokens = PASS_TILES * df_tile_tokens(&part.sequence);
+    part.first = call->pass * pass_tokens;
+    part.end = df_min(part.first + pass_tokens, part.sequence.length);
+    part.part_o = (float *)(call->scratch + index * call->scratch_bytes +
+                            call->kernels->scratch_bytes(call->job));
+    return part;
+}
+
+/* The scratch is the part's, not the worker's, since it keeps the state between passes. */
+static void run_part(const void *argument, int64_t item, df_worker worker) {
+    (void)worker;
+    const cpu_call *call = argument;
+    const df_share part = part_at(call, (int32_t)item);
+    call->kernels->run(call->job, &part, NULL, call->scratch + item * call->scratch_bytes);
+}
+
+/* An item is a tile of a head. */
+static void finish_parts(const void *argument, int64_t item, df_worker worker) {
+    (void)worker;
+    const cpu_call *call = argument;
+    const df_job *job = call->job;
+    df_share parts[DF_MAX_HEAD_SIZE / DF_PART_ROWS];
+    const df_share whole = parts[0] = part_at(call, (int32_t)(item / PASS_TILES) * call->parts);
+    for (int32_t i = 1; i < call->parts; i++) {
+        parts[i] = part_at(call, (int32_t)(item / PASS_TILES) * call->parts + i);
+    }
+    const int32_t head = df_value_head(job, whole.key_head, whole.first_member);
+    const int32_t tile = (int32_t)(item % PASS_TILES);
+    const int32_t end = df_min((tile + 1) * DF_TILE_TOKENS, whole.end - whole.first);
+    for (int32_t t = tile * DF_TILE_TOKENS; t < end; t++) {
+        float o[DF_MAX_HEAD_SIZE];
+        for (int32_t i = 0; i < call->parts; i++) {
+            memcpy(o + parts[i].first_row, parts[i].part_o + (int64_t)t * parts[i].rows,
+                   sizeof(float) * parts[i].rows);
+        }
+        call->kernels->finish(job, whole.sequence.begin + whole.first + t, head, o);
+    }
+    if (job->journal.cursors && call->pass == 0 && tile == 0) {
+        df_settle_stops(job, &whole.sequence, head);
+    }
+}
+
+/* The tokens of the longest sequence, if all are live and long enough to run in parts, or else 0.
+ */
+static int32_t longest_in_parts(const df_job_batch *batch) {
+    int32_t longest = 0;
+    for (int32_t i = 0; i < sequences_with_tail(batch); i++) {
+        const df_sequence sequence = sequence_or_tail(batch, i);
+        if (sequence.slot < 0 || sequence.length < FEWEST_TOKENS_IN_PARTS) {
+            return 0;
+        }
+        longest = df_max(longest, sequence.length);
+    }
+    return longest;
+}
+
+/* For at least twice as many threads as heads. The rows of a state are independent. */
+static void run_in_parts(const df_context *context, cpu_call *call, int32_t longest) {
+    const int64_t heads = (int64_t)call->job->value_heads * call->job->batch.sequences;
+    call->members = 1;
+    call->shares = call->job->group;
+    for (call->pass = 0; call->pass < df_ceil_div(longest, PASS_TOKENS); call->pass++) {
+        df_for_each_item(context, heads * call->parts, run_part, call);
+        df_for_each_item(context, heads * PASS_TILES, finish_parts, call);
+    }
+}
+
+static size_t thread_bytes(const cpu_call *call, int32_t threads) {
+    return call->kernels->scratch_bytes(call->job) + part_o_bytes(call->job, threads);
+}
+
 static size_t cpu_workspace(const df_context *context, const df_job *job) {
-    const size_t threads = (size_t)df_thread_count(context);
-    return threads * call_of(context, job).kernels->scratch_bytes(job) + CACHE_LINE;
+    const cpu_call call = call_of(context, job);
+    const int32_t threads = df_thread_count(context);
+    return threads * thread_bytes(&call, threads) + CACHE_LINE;
+}
+
+/* Several shares read a key head's history, so it may move only after them. */
+static void move_key_histories(const df_context *context, const cpu_call *call) {
+    const int64_t strips = (int64_t)2 * call->job->key_heads * call->job->batch.sequences;
+    df_context chosen = *context;
+    if (strips <= FEW_STRIPS) {
+        chosen.threads = 1;
+    }
+    df_for_each_item(&chosen, strips, store_key_histories, call);
 }
 
 static df_status cpu_run(const df_context *context, df_job *job) {
@@ -110,22 +219,28 @@ static df_status cpu_run(const df_context *context, df_job *job) {
         /* Writing a state in place costs less than replaying the same token twice. */
         job->journal.write_back_after = 1;
     }
+    const int32_t threads = df_thread_count(context);
     cpu_call call = call_of(context, job);
-    call.members = best_members(job, df_thread_count(context));
-    call.shares = df_ceil_div(job->group, call.members);
     call.scratch = (char *)context->workspace + (-(uintptr_t)context->workspace % CACHE_LINE);
-    call.scratch_bytes = call.kernels->scratch_bytes(job);
-    const int64_t key_heads = job->key_heads;
-    df_for_each_item(context, sequences_with_tail(&job->batch) * key_heads * call.shares, run_share,
-                     &call);
-    if (job->has_pre && call.shares > 1) {
-        /* Several shares read a key head's history, so it may move only now. */
-        df_for_each_item(context, 2 * key_heads * job->batch.sequences, store_key_histories, &call);
+    call.scratch_bytes = thread_bytes(&call, threads);
+    call.part_rows = rows_for(job, threads, job->batch.sequences);
+    call.parts = df_ceil_div(job->value_size, call.part_rows);
+    const int32_t longest = call.parts > 1 ? longest_in_parts(&job->batch) : 0;
+    if (longest > 0) {
+        run_in_parts(context, &call, longest);
+    } else {
+        call.members = best_members(job, threads);
+        call.shares = df_ceil_div(job->group, call.members);
+        const int64_t groups = (int64_t)sequences_with_tail(&job->batch) * job->key_heads;
+        df_for_each_item(context, groups * call.shares, run_share, &call);
+    }
+    if (job->has_pre && (longest > 0 || call.shares > 1)) {
+        move_key_histories(context, &call);
     }
     return DF_OK;
 }
 
-static void pre_rows(const void *argument, int64_t item, int32_t worker) {
+static void pre_rows(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const cpu_call *call = argument;
     const df_job_batch *batch = &call->job->batch;
@@ -151,7 +266,7 @@ static df_status cpu_pre(const df_context *context, df_job *job) {
     return DF_OK;
 }
 
-static void post_heads(const void *argument, int64_t item, int32_t worker) {
+static void post_heads(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const cpu_call *call = argument;
     const int32_t pieces = df_ceil_div(call->job->value_heads, POST_HEADS);
@@ -167,7 +282,7 @@ static df_status cpu_post(const df_context *context, df_job *job) {
     return DF_OK;
 }
 
-static void transfer_head(const void *argument, int64_t item, int32_t worker) {
+static void transfer_head(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const cpu_call *call = argument;
     const df_job *job = call->job;
@@ -202,7 +317,7 @@ static int64_t slot_pieces(const df_slots_job *job) {
     return (job->slot_stride + SLOT_PIECE_WORDS - 1) / SLOT_PIECE_WORDS;
 }
 
-static void overwrite_piece(const void *argument, int64_t item, int32_t worker) {
+static void overwrite_piece(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const df_slots_job *job = argument;
     const int32_t index = (int32_t)(item / slot_pieces(job));

@@ -5,7 +5,7 @@
 enum {
     VECTOR = 16,
     ITEM_ELEMENTS = 1 << 15, /* less than this is not worth handing to another thread */
-    THREADS_A_TILE = 4,
+    THREADS_A_TILE = 2,
     MAX_TILES = 32
 };
 
@@ -15,7 +15,7 @@ typedef struct token_loop {
     int32_t tokens_an_item;
 } token_loop;
 
-static void run_tokens(const void *argument, int64_t item, int32_t worker) {
+static void run_tokens(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const token_loop *loop = argument;
     const int32_t first = (int32_t)item * loop->tokens_an_item;
@@ -69,6 +69,12 @@ static size_t mix_workspace(const df_context *context, const df_residual_job *jo
            sizeof(float);
 }
 
+static void write_token(const void *argument, int64_t token, df_worker worker) {
+    (void)worker;
+    const df_mix_part *part = argument;
+    part->rows->write(&part->job, token, df_mix_scales(part, token));
+}
+
 static df_status mix(const df_context *context, const df_residual_job *job, char *workspace) {
     const bool window = job->tokens <= DF_MIX_WINDOW;
     const df_backend isa = df_isa_of(context);
@@ -87,11 +93,15 @@ static df_status mix(const df_context *context, const df_residual_job *job, char
         const int32_t tokens = part.job.tokens;
         const int64_t tiles = df_ceil_div(tokens, DF_MIX_TILE);
         /* An item of a prompt streams its tile's whole xn, so there are no more than threads. */
-        const int32_t shares = df_ceil_div(df_thread_count(context), (int32_t)tiles);
+        const int32_t shares = df_thread_count(context) / (int32_t)tiles;
         part.down_rows =
             window ? DF_MIX_DOWN_ROWS : round_up(df_ceil_div(rows, shares), DF_MIX_PANEL);
         part.down_items = df_ceil_div(rows, part.down_rows);
-        df_for_each_item(context, window ? tokens : df_ceil_div(tokens, DF_MIX_GROUP),
+        if (!window) {
+            df_for_each_item(context, tokens, write_token, &part);
+        }
+        df_for_each_item(context,
+                         window ? tokens : df_ceil_div(tokens, DF_MIX_GROUP) * job->streams,
                          kernels->norm, &part);
         df_for_each_item(context, tiles * part.down_items, kernels->down, &part);
         df_for_each_item(context, tiles * part.up_items, kernels->up, &part);

@@ -33,9 +33,14 @@ typedef struct df_mix_part {
     int32_t down_items, up_items;     /* a tile */
 } df_mix_part;
 
+/* A prompt's tokens are written first. The norm's scales wait where `hidden` will be. */
+DF_INLINE float *df_mix_scales(const df_mix_part *part, int64_t token) {
+    return part->hidden + token * DF_MAX_STREAMS;
+}
+
 /* The three phases of a mix, each on a df_mix_part. */
 typedef struct df_mix_kernels {
-    df_item_task *norm; /* an item is a token of a window, or a group of a prompt */
+    df_item_task *norm; /* an item is a token of a window, or a stream of a prompt's group */
     df_item_task *down;
     df_item_task *up;
 } df_mix_kernels;

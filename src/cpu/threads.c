@@ -35,7 +35,8 @@ static void work(void *argument, int32_t worker) {
         while (atomic_load_explicit(&range->next, memory_order_relaxed) < range->end) {
             const int64_t item = atomic_fetch_add_explicit(&range->next, 1, memory_order_relaxed);
             if (item < range->end) {
-                shared->task(shared->argument, item, worker);
+                const bool takes_next = i == 0 && item + 1 < range->end;
+                shared->task(shared->argument, item, (df_worker){worker, takes_next});
             }
         }
     }

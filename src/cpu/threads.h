@@ -4,8 +4,12 @@
 
 #include "deltafold.h"
 
-/* `worker` is below df_thread_count, and no two running tasks have the same. */
-typedef void df_item_task(const void *argument, int64_t item, int32_t worker);
+typedef struct df_worker {
+    int32_t index;   /* below df_thread_count; no two running tasks have the same */
+    bool takes_next; /* it will probably run the next item too, and so may prefetch for it */
+} df_worker;
+
+typedef void df_item_task(const void *argument, int64_t item, df_worker worker);
 
 int32_t df_thread_count(const df_context *context);
 

@@ -66,6 +66,68 @@ static void check_variants(Check *check, df_gdn_shape shape, int32_t route) {
     end_case(check);
 }
 
+/* With threads to spare, a CPU cuts the heads of prompts into parts. */
+static Device with_spare_threads(const Check *check, int32_t threads) {
+    Device device = *check->device;
+    device.context.threads = threads;
+    device.context.parallel_for = threads < DF_MAX_THREADS ? NULL : run_backwards;
+    device.context.pool = &tasks_run_backwards;
+    return device;
+}
+
+static void check_heads_in_parts(Check *check, df_gdn_shape shape, const Layout *layout) {
+    begin_case(check, "%s in parts, %s", shape_text(&shape).text, layout->name);
+    const int32_t lengths[] = {check->quick ? 70 : 1100, 64};
+    Problem problem = ragged_problem(&check->random, shape, DF_BF16, lengths, COUNT(lengths), 3);
+    problem.prepared = true;
+    problem.batch.fresh = (const uint8_t[]){0, 1};
+    problem.batch.commit = DF_COMMIT_EACH;
+    problem.batch.commit_counts = (const int32_t[]){lengths[0] / 2, lengths[1]};
+    draw_checkpoints(&check->random, &problem.batch, problem.batch.slots + COUNT(lengths), 3);
+    Outcome want = expected_outcome(check, &problem);
+    const int32_t threads[] = {2 * COUNT(lengths) * shape.value_heads, DF_MAX_THREADS};
+    for (int32_t i = 0; i < COUNT(threads); i++) {
+        Device device = with_spare_threads(check, threads[i]);
+        name_step(check, "%d threads", threads[i]);
+        Placed placed = place_problem(&device, &problem, layout);
+        expect_run(check, &placed, &want);
+    }
+    end_case(check);
+}
+
+static void check_cache_in_parts(Check *check) {
+    begin_case(check, "a cache's prefill in parts, between rounds");
+    enum { TOKENS = 80, WINDOW_TOKENS = 4 };
+    const df_cache cache = {.shape = shape_of(1, 2, 32, 80), .layers = 1, .slots = 2};
+    Rig rig = rig_create(check, cache, DF_F32, TOKENS);
+    Device device = with_spare_threads(check, DF_MAX_THREADS);
+    rig.context = device_context(&device, &cache.shape, NULL);
+    for (int32_t round = 0; round < 2; round++) {
+        rig_verify(&rig, 0, round, (df_batch){.tokens = WINDOW_TOKENS}, false);
+        rig_commit(&rig, (df_slot_list){.count = 1}, (const int32_t[]){WINDOW_TOKENS - 1});
+        rig_prefill(&rig, 0, 0,
+                    (df_batch){.tokens = TOKENS,
+                               .checkpoints = 1,
+                               .checkpoint_rows = (const int32_t[]){TOKENS / 2},
+                               .checkpoint_slots = (const int32_t[]){1}});
+        rig_export_all(&rig);
+    }
+    end_case(check);
+}
+
+static void check_parts(Check *check) {
+    static const Layout transposed = {.name = "transposed, with gaps",
+                                      .state_layout = DF_STATE_KV,
+                                      .taps_last = true,
+                                      .state_row_gap = 3};
+    check_heads_in_parts(check, shape_of(1, 1, 48, 80), &transposed);
+    check_heads_in_parts(check, shape_of(1, 2, 16, 256), &packed_layout);
+    if (!check->lean) {
+        check_heads_in_parts(check, small_shape, &packed_layout);
+    }
+    check_cache_in_parts(check);
+}
+
 /* Without `exact`, only 16-bit prompts on a GPU leave the exact path. */
 static void check_default_path(Check *check, df_dtype dtype, int32_t route) {
     begin_case(check, "the default path, %s, %s", dtype_name(dtype), route_name(route));
@@ -165,6 +227,9 @@ void check_contexts(Check *check) {
         if (!check->lean && route <= MANY_WINDOWS) {
             check_variants(check, headline_shape, route);
         }
+    }
+    if (!is_gpu) {
+        check_parts(check);
     }
     check_concurrent_callers(check);
     if (check->quick && is_gpu) {

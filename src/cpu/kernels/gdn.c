@@ -21,27 +21,41 @@ static size_t scratch_bytes(const df_job *job) {
 typedef struct head_work {
     token_span span;
     int32_t key_head, head;
+    int32_t first_row;
+    df_strip values;    /* of the rows from first_row on */
     df_pending pending; /* to replay first */
     bool writes_back;   /* the replayed state */
 } head_work;
 
-/* A sequence's tiles are about equally long, so that each has the time to prefetch for the next. */
-static int32_t tile_tokens(const df_sequence *sequence) {
-    return df_ceil_div(sequence->length, df_ceil_div(sequence->length, DF_TILE_TOKENS));
-}
-
 /* All but the journal's fields. */
 static head_work work_of(const df_job *job, const df_share *share, int32_t member, int32_t first) {
     const df_sequence *sequence = &share->sequence;
+    const int32_t head = df_value_head(job, share->key_head, share->first_member + member);
+    const df_strip whole = df_strip_of(job, DF_V, head);
     return (head_work){.span = {*sequence, df_oldest_row(job, sequence->slot), first,
-                                df_min(sequence->length - first, tile_tokens(sequence))},
+                                df_min(sequence->length - first, df_tile_tokens(sequence))},
                        .key_head = share->key_head,
-                       .head = df_value_head(job, share->key_head, share->first_member + member)};
+                       .head = head,
+                       .first_row = share->first_row,
+                       .values = {DF_V, share->rows, whole.column + share->first_row,
+                                  whole.channel + share->first_row}};
 }
 
 static df_entry entry_of(const df_job *job, const head_work *work, int32_t index) {
-    return df_entry_at(job, work->span.sequence.slot, work->pending.first + index, work->key_head,
-                       work->head);
+    df_entry entry = df_entry_at(job, work->span.sequence.slot, work->pending.first + index,
+                                 work->key_head, work->head);
+    entry.delta += work->first_row;
+    return entry;
+}
+
+/* Where the work's rows start in a slot. */
+static float *rows_in(const df_job *job, const head_work *work, int32_t slot) {
+    return df_state_of(job, slot, work->head) + work->first_row * job->states.value_stride;
+}
+
+static float *initial_rows(const df_job *job, const head_work *work) {
+    return df_initial_state_of(job, work->span.sequence.slot, work->head) +
+           work->first_row * job->states.value_stride;
 }
 
 static void prefetch_strip(const df_job *job, const token_span *span, df_strip strip,
@@ -51,7 +65,8 @@ static void prefetch_strip(const df_job *job, const token_span *span, df_strip s
         prefetch_add_row(ahead, df_tensor_at(job->weights.conv, strip.channel, 0),
                          strip.size * DF_TAPS);
     }
-    for (int32_t t = starts ? -DF_HISTORY_ROWS : 0; t < span->count; t++) {
+    const int32_t history_rows = interleaves_taps(job) ? 1 : DF_HISTORY_ROWS; /* one spans all */
+    for (int32_t t = starts ? -history_rows : 0; t < span->count; t++) {
         prefetch_add_row(ahead,
                          df_raw_row(job, span->sequence, span->oldest, strip, span->first + t),
                          strip.size);
@@ -64,41 +79,47 @@ static void prefetch_strip(const df_job *job, const token_span *span, df_strip s
     }
 }
 
-/* Lists what `work` will touch that is not in the cache yet. */
-static void prefetch_work(const df_job *job, const head_work *work, bool with_keys,
-                          prefetcher *ahead) {
+/* These three list what `work` will touch that is not in the cache yet. */
+static void prefetch_inputs(const df_job *job, const head_work *work, bool with_keys,
+                            prefetcher *ahead) {
     const token_span *span = &work->span;
-    const int32_t row_bytes = job->key_size * (int32_t)sizeof(float);
-    const int32_t value_bytes = job->value_size * (int32_t)sizeof(float);
     if (with_keys) {
         prefetch_strip(job, span, df_strip_of(job, DF_Q, work->key_head), ahead);
         prefetch_strip(job, span, df_strip_of(job, DF_K, work->key_head), ahead);
     }
-    const df_strip values = df_strip_of(job, DF_V, work->head);
-    prefetch_strip(job, span, values, ahead);
+    prefetch_strip(job, span, work->values, ahead);
     for (int32_t i = 0; job->journal.verifies && i < work->pending.count + span->count; i++) {
         const df_entry entry = entry_of(job, work, i);
-        prefetch_add(ahead, entry.delta, value_bytes);
+        prefetch_add(ahead, entry.delta, job->value_size * (int32_t)sizeof(float));
         if (with_keys) {
-            prefetch_add(ahead, entry.k, row_bytes);
+            prefetch_add(ahead, entry.k, job->key_size * (int32_t)sizeof(float));
         }
     }
+}
+
+static void prefetch_states(const df_job *job, const head_work *work, prefetcher *ahead) {
+    const token_span *span = &work->span;
+    const int32_t bytes = job->value_size * job->key_size * (int32_t)sizeof(float);
     if (span->first == 0 && !span->sequence.fresh) {
-        prefetch_add_streams(ahead, df_initial_state_of(job, span->sequence.slot, work->head),
-                             job->value_size * row_bytes, PREFETCH_STREAMS);
+        prefetch_add_streams(ahead, initial_rows(job, work), bytes, PREFETCH_STREAMS);
     }
     if (span->first > 0 && span->first + span->count == span->sequence.commit) {
-        prefetch_add_streams(ahead, df_state_of(job, span->sequence.slot, work->head),
-                             job->value_size * row_bytes, PREFETCH_STREAMS);
+        prefetch_add_streams(ahead, rows_in(job, work, span->sequence.slot), bytes,
+                             PREFETCH_STREAMS);
     }
-    for (int32_t t = 0; t < span->count; t++) {
-        const int32_t row = span->sequence.begin + span->first + t;
+}
+
+static void prefetch_outputs(const df_job *job, const head_work *work, prefetcher *ahead) {
+    const df_strip values = work->values;
+    for (int32_t t = 0; t < work->span.count; t++) {
+        const int32_t row = work->span.sequence.begin + work->span.first + t;
         if (job->has_post) {
             prefetch_add_row(ahead, df_tensor_at(job->z, row, values.column), values.size);
         }
         prefetch_add_row(ahead, df_tensor_at(job->output, row, values.column), values.size);
         for (int32_t plane = 0; job->prepared && plane < DF_PREPARED_SUM_PLANE; plane++) {
-            prefetch_add(ahead, df_prepared_at(job, plane, row, values.column), value_bytes);
+            prefetch_add(ahead, df_prepared_at(job, plane, row, values.column),
+                         values.size * (int32_t)sizeof(float));
         }
     }
 }
@@ -114,8 +135,7 @@ static state_block block_of(const df_job *job, float *state, int32_t row) {
 /* Brings 16 stored rows up to the sequence's first token, and tells where they then are. */
 static state_block replay_pending(const df_job *job, const head_work *work, int32_t row,
                                   bool looks_ahead, head_tile *tile, state_block spare) {
-    const state_block stored =
-        block_of(job, df_initial_state_of(job, work->span.sequence.slot, work->head), row);
+    const state_block stored = block_of(job, initial_rows(job, work), row);
     state_move move = {row, VF_LANES, stored, work->writes_back ? stored : spare};
     for (int32_t i = 0; i < work->pending.count; i++) {
         replay_rows(entry_of(job, work, i), looks_ahead && i + 1 == work->pending.count, tile,
@@ -141,15 +161,15 @@ static void recur_in_place(const df_job *job, const head_work *work, head_tile *
     void (*const sweep)(int, head_tile *, int32_t, const state_move *) =
         by_rows ? sweep_rows : sweep_columns;
     const bool is_wide =
-        sequence->length == 1 && sequence->commit == 1 && job->value_size % WIDE_ROWS == 0;
+        sequence->length == 1 && sequence->commit == 1 && work->values.size % WIDE_ROWS == 0;
     const int32_t column_rows = is_wide ? WIDE_ROWS : PANEL_ROWS;
     const int32_t most_rows = by_rows ? VF_LANES : column_rows;
     const int last = sequence->commit == sequence->length ? SWEEP_LAST : SWEEP_TRIAL;
-    float *state = df_state_of(job, sequence->slot, work->head);
+    float *state = rows_in(job, work, sequence->slot);
     prefetch_spread(&tile->ahead,
-                    job->value_size * (df_max(work->pending.count, 1) + sequence->length));
-    for (int32_t row = 0; row < job->value_size; row += most_rows) {
-        const int32_t rows = df_min(job->value_size - row, most_rows);
+                    work->values.size * (df_max(work->pending.count, 1) + sequence->length));
+    for (int32_t row = 0; row < work->values.size; row += most_rows) {
+        const int32_t rows = df_min(work->values.size - row, most_rows);
         const state_block scratch = {spare, by_rows ? job->key_size : rows};
         state_move move = {row, rows, scratch, scratch};
         if (sequence->fresh) {
@@ -194,10 +214,10 @@ static void recur_in_panels(const df_job *job, const head_work *work, head_tile 
     const token_span *span = &work->span;
     const int32_t end = span->first + span->count;
     const bool has_one_tile = span->count == span->sequence.length;
-    prefetch_spread(&tile->ahead,
-                    job->value_size * (work->pending.count + (span->first == 0) + 1 + span->count));
-    for (int32_t row = 0; row < job->value_size; row += PANEL_ROWS) {
-        const int32_t rows = df_min(job->value_size - row, PANEL_ROWS);
+    prefetch_spread(&tile->ahead, work->values.size *
+                                      (work->pending.count + (span->first == 0) + 1 + span->count));
+    for (int32_t row = 0; row < work->values.size; row += PANEL_ROWS) {
+        const int32_t rows = df_min(work->values.size - row, PANEL_ROWS);
         const state_block block = {has_one_tile ? panels : panels + row * tile->key_size, rows};
         const state_move panel = {row, rows, block, block};
         if (span->first == 0) {
@@ -213,7 +233,7 @@ static void recur_in_panels(const df_job *job, const head_work *work, head_tile 
             if (stop.slot < 0) {
                 break;
             }
-            store_panel(job, tile, &panel, df_state_of(job, stop.slot, work->head));
+            store_panel(job, tile, &panel, rows_in(job, work, stop.slot));
         }
     }
 }
@@ -222,9 +242,7 @@ static void update_journal(const df_job *job, const head_work *work, const head_
                            bool with_keys) {
     const df_sequence *sequence = &work->span.sequence;
     if (!job->journal.verifies) {
-        for (int32_t i = sequence->first_checkpoint; i <= sequence->end_checkpoint; i++) {
-            df_mark_settled(job, df_stop_at(&job->batch, *sequence, i).slot, work->head);
-        }
+        df_settle_stops(job, sequence, work->head);
         return;
     }
     for (int32_t t = 0; t < sequence->length; t++) {
@@ -264,11 +282,15 @@ static void look_ahead(const df_job *job, const df_share *share, const df_share 
         share = next;
         first = 0;
     }
-    if (share->sequence.slot >= 0) {
+    if (share && share->sequence.slot >= 0) {
         head_work work = work_of(job, share, member, first);
         /* A guess: another thread may be moving that head's own cursor. */
         work.pending = current->pending;
-        prefetch_work(job, &work, member == 0, ahead);
+        prefetch_inputs(job, &work, member == 0, ahead);
+        if (!share->part_o) {
+            prefetch_states(job, &work, ahead);
+            prefetch_outputs(job, &work, ahead);
+        }
     }
 }
 
@@ -289,8 +311,7 @@ static void run_head(const df_job *job, const df_share *share, const df_share *n
         prepare_with_taps(job, span, df_strip_of(job, DF_K, work.key_head), &scratch->k_taps,
                           scratch->k);
     }
-    const df_strip values = df_strip_of(job, DF_V, work.head);
-    prepare_with_taps(job, span, values, &scratch->v_taps[member], scratch->v);
+    prepare_with_taps(job, span, work.values, &scratch->v_taps[member], scratch->v);
     prepare_gates(job, span, work.head, tile->decay, tile->beta);
 
     if (suits_in_place(job, sequence)) {
@@ -301,14 +322,14 @@ static void run_head(const df_job *job, const df_share *share, const df_share *n
                         scratch->panels + kept * tile->key_size * tile->value_size);
     }
 
-    for (int32_t t = 0; t < span->count; t++) {
+    for (int32_t t = 0; !share->part_o && t < span->count; t++) {
         finish_head(job, sequence->begin + first + t, work.head, tile->o + t * tile->value_size);
     }
-    if (job->journal.cursors && first == 0) {
+    if (job->journal.cursors && first == 0 && !share->part_o) {
         update_journal(job, &work, tile, share->first_member + member == 0);
     }
     if (job->has_pre && first + span->count == sequence->length) {
-        store_histories(job, sequence, values);
+        store_histories(job, sequence, work.values);
     }
 }
 
@@ -326,17 +347,18 @@ static void run(const df_job *job, const df_share *share, const df_share *next, 
     share_scratch *scratch = memory;
     head_tile tile;
     tile.key_size = job->key_size;
-    tile.value_size = job->value_size;
+    tile.value_size = share->rows;
     tile.q = scratch->q;
     tile.k = scratch->k;
     tile.v = scratch->v;
-    tile.o = scratch->o;
-    for (int32_t first = 0; first < sequence->length; first += tile_tokens(sequence)) {
+    for (int32_t first = share->first; first < share->end; first += df_tile_tokens(sequence)) {
+        tile.o =
+            share->part_o ? share->part_o + (first - share->first) * tile.value_size : scratch->o;
         for (int32_t member = 0; member < share->members; member++) {
             run_head(job, share, next, member, first, &tile, scratch);
         }
     }
-    if (job->has_pre && share->members == job->group) {
+    if (job->has_pre && share->members == job->group && !share->part_o) {
         store_histories(job, sequence, df_strip_of(job, DF_Q, share->key_head));
         store_histories(job, sequence, df_strip_of(job, DF_K, share->key_head));
     }
@@ -395,5 +417,5 @@ static void replay(const df_job *job, int32_t slot, int32_t head, float *to) {
     }
 }
 
-const df_gdn_kernels DF_THIS_ISA(df_gdn_kernels) = {scratch_bytes, run,  store_histories,
-                                                    pre,           post, replay};
+const df_gdn_kernels DF_THIS_ISA(df_gdn_kernels) = {
+    scratch_bytes, run, finish_head, store_histories, pre, post, replay};

@@ -40,17 +40,71 @@ DF_INLINE const float *raw_row(const df_job *job, const df_sequence *sequence, i
     return row.data ? row_as_f32(row, strip.size, scratch) : zeros;
 }
 
+/* Whether a history is packed [C][3]. */
+DF_INLINE bool interleaves_taps(const df_job *job) {
+    const df_tensor rows = job->histories.rows;
+    return rows.row_bytes == df_type_bytes(rows.type) &&
+           rows.column_bytes == DF_HISTORY_ROWS * rows.row_bytes;
+}
+
+/* A strip of such a history, as one row of 3 values a channel. */
+DF_INLINE df_tensor interleaved_history(const df_job *job, int32_t slot, df_strip strip) {
+    df_tensor row = df_history_row(job, slot, 0, 0, strip.channel);
+    row.column_bytes = row.row_bytes;
+    return row;
+}
+
+/* Compilers turn these two loops into shuffles. */
+DF_INLINE void split_taps(const float *restrict from, int64_t size,
+                          float to[restrict][DF_MAX_HEAD_SIZE]) {
+    for (int64_t c = 0; c < size; c++) {
+        to[0][c] = from[3 * c];
+        to[1][c] = from[3 * c + 1];
+        to[2][c] = from[3 * c + 2];
+    }
+}
+
+DF_INLINE void join_taps(const float *const rows[DF_HISTORY_ROWS], int64_t size,
+                         float *restrict to) {
+    for (int64_t c = 0; c < size; c++) {
+        to[3 * c] = rows[0][c];
+        to[3 * c + 1] = rows[1][c];
+        to[3 * c + 2] = rows[2][c];
+    }
+}
+
+/* The raw rows of the three tokens from `token` on. If that of token t needs a copy, it lies in
+ * scratch[(t + 3) % 4]. */
+static void three_raw_rows(const df_job *job, const df_sequence *sequence, int32_t oldest,
+                           df_strip strip, int32_t token, const float *rows[DF_HISTORY_ROWS],
+                           float scratch[DF_TAPS][DF_MAX_HEAD_SIZE]) {
+    const bool splits = token < 0 && !sequence->fresh && interleaves_taps(job);
+    if (splits) {
+        alignas(64) float widened[DF_HISTORY_ROWS * DF_MAX_HEAD_SIZE];
+        split_taps(row_as_f32(interleaved_history(job, sequence->slot, strip),
+                              DF_HISTORY_ROWS * strip.size, widened),
+                   strip.size, scratch);
+    }
+    for (int32_t i = 0; i < DF_HISTORY_ROWS; i++, token++) {
+        float *own = scratch[(token + DF_HISTORY_ROWS) % DF_TAPS];
+        rows[i] = splits && token < 0 ? own : raw_row(job, sequence, oldest, strip, token, own);
+    }
+}
+
 static void convolve(const df_job *job, const token_span *span, df_strip strip,
                      const conv_taps *taps, float *out) {
     alignas(64) float scratch[DF_TAPS][DF_MAX_HEAD_SIZE];
     const int32_t size = strip.size;
-    const float *x[DF_TAPS] = {0};
-    for (int32_t t = -DF_HISTORY_ROWS; t < span->count; t++) {
+    const float *x[DF_TAPS];
+    three_raw_rows(job, &span->sequence, span->oldest, strip, span->first - DF_HISTORY_ROWS, x + 1,
+                   scratch);
+    for (int32_t t = 0; t < span->count; t++) {
         x[0] = x[1];
         x[1] = x[2];
         x[2] = x[3];
-        x[3] = raw_row(job, &span->sequence, span->oldest, strip, span->first + t, scratch[t & 3]);
-        for (int32_t c = 0; t >= 0 && c < size; c += VF_LANES) {
+        x[3] = raw_row(job, &span->sequence, span->oldest, strip, span->first + t,
+                       scratch[(span->first + t + DF_HISTORY_ROWS) % DF_TAPS]);
+        for (int32_t c = 0; c < size; c += VF_LANES) {
             const vf sum = gdn_convolve(vf_load(taps->tap[0] + c), vf_load(taps->tap[1] + c),
                                         vf_load(taps->tap[2] + c), vf_load(taps->tap[3] + c),
                                         vf_load(x[0] + c), vf_load(x[1] + c), vf_load(x[2] + c),
@@ -149,6 +203,16 @@ static void copy_to_history(const df_job *job, const df_sequence *sequence, df_s
     }
 }
 
+static void copy_to_interleaved(const df_job *job, const df_sequence *sequence, df_strip strip,
+                                df_stop stop) {
+    alignas(64) float scratch[DF_TAPS][DF_MAX_HEAD_SIZE];
+    alignas(64) float joined[DF_HISTORY_ROWS * DF_MAX_HEAD_SIZE];
+    const float *rows[DF_HISTORY_ROWS];
+    three_raw_rows(job, sequence, 0, strip, stop.tokens - DF_HISTORY_ROWS, rows, scratch);
+    join_taps(rows, strip.size, joined);
+    store_row(interleaved_history(job, stop.slot, strip), DF_HISTORY_ROWS * strip.size, joined);
+}
+
 static void store_histories(const df_job *job, const df_sequence *sequence, df_strip strip) {
     if (job->journal.verifies) {
         copy_to_history(job, sequence, strip, 0, sequence->slot, DF_HISTORY_ROWS,
@@ -156,7 +220,9 @@ static void store_histories(const df_job *job, const df_sequence *sequence, df_s
     }
     for (int32_t i = sequence->first_checkpoint; i <= sequence->end_checkpoint; i++) {
         const df_stop stop = df_stop_at(&job->batch, *sequence, i);
-        if (stop.tokens > 0) {
+        if (stop.tokens > 0 && interleaves_taps(job)) {
+            copy_to_interleaved(job, sequence, strip, stop);
+        } else if (stop.tokens > 0) {
             copy_to_history(job, sequence, strip, stop.tokens - DF_HISTORY_ROWS, stop.slot, 0,
                             DF_HISTORY_ROWS);
         }

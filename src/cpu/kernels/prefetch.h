@@ -16,7 +16,8 @@ enum {
 
 /* Pieces of one size, so that a step costs little more than its prefetch instructions. */
 typedef struct prefetcher {
-    int32_t count, done;
+    int32_t count;
+    uint32_t done;
     int32_t due, pace; /* pieces, and pieces a unit of work, with PACE_BITS bits of fraction */
     const char *pieces[MOST_PIECES];
 } prefetcher;
@@ -63,8 +64,8 @@ DF_INLINE void prefetch_spread(prefetcher *ahead, int32_t work) {
 
 DF_INLINE void prefetch_step(prefetcher *ahead, int32_t work) {
     ahead->due += work * ahead->pace;
-    const int32_t end = df_min(ahead->due >> PACE_BITS, ahead->count);
-    int32_t i = ahead->done;
+    const uint32_t end = (uint32_t)df_min(ahead->due >> PACE_BITS, ahead->count);
+    uint32_t i = ahead->done;
     for (; i < end; i++) {
         for (int32_t line = 0; line < PIECE_BYTES; line += LINE_BYTES) {
             /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): i < count */

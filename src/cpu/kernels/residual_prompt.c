@@ -43,6 +43,7 @@ typedef struct product {
     int32_t depth;
     const char *upcoming[PANEL]; /* the next panel's rows, to prefetch */
     int32_t upcoming_step;
+    int32_t first_ahead, end_ahead; /* of each 16 vectors of the next pass's x, to prefetch */
 } product;
 
 DF_INLINE void multiply_groups(const product *p, int64_t first, int32_t groups) {
@@ -57,6 +58,11 @@ DF_INLINE void multiply_groups(const product *p, int64_t first, int32_t groups) 
     for (int64_t start = 0; start < p->depth; start += VF_LANES) {
         for (int32_t r = 0; first == 0 && r < PANEL; r++) {
             __builtin_prefetch(p->upcoming[r] + start * p->upcoming_step, 0, 2);
+        }
+        for (int64_t k = DEPTH + start + p->first_ahead; k < DEPTH + start + p->end_ahead; k++) {
+            for (int32_t g = 0; g < groups; g++) {
+                __builtin_prefetch(x + g * p->x_stride + k * VF_LANES, 0, 2);
+            }
         }
         const int64_t end = df_min((int32_t)start + VF_LANES, p->depth);
         for (int64_t k = start; k < end; k++) {
@@ -83,11 +89,16 @@ DF_INLINE void multiply_groups(const product *p, int64_t first, int32_t groups) 
 }
 
 static __attribute__((noinline)) void multiply(const product *p, int32_t groups) {
-    if (VF_REGISTERS > GROUPS * (PANEL + 1) && groups == GROUPS) {
+    const bool has_registers = VF_REGISTERS > GROUPS * (PANEL + 1);
+    if (has_registers && groups == GROUPS) {
         multiply_groups(p, 0, GROUPS);
         return;
     }
-    for (int32_t g = 0; g < groups; g++) {
+    int32_t g = 0;
+    for (; has_registers && g + 2 <= groups; g += 2) {
+        multiply_groups(p, g, 2);
+    }
+    for (; g < groups; g++) {
         multiply_groups(p, g, 1);
     }
 }
@@ -99,38 +110,35 @@ static void load_panel_row(product *p, float *panel, int64_t r, df_tensor row, d
     p->upcoming_step = df_type_bytes(next.type);
 }
 
-static void norm(const void *argument, int64_t group, int32_t worker) {
+/* One stream of one group, which has been written. */
+static void norm(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
     const df_residual_job *job = &part->job;
+    const int64_t group = item / job->streams;
+    const int32_t c = (int32_t)(item % job->streams);
     const tile t = tile_of(part, group / GROUPS);
     const int32_t first = (int32_t)group * VF_LANES;
     const int32_t tokens = df_min(VF_LANES, job->tokens - first);
-    float scales[DF_MAX_STREAMS][VF_LANES] = {0};
+    float scales[VF_LANES] = {0};
     for (int32_t i = 0; i < tokens; i++) {
-        float own[DF_MAX_STREAMS];
-        part->rows->write(job, first + i, own);
-        for (int32_t c = 0; c < job->streams; c++) {
-            scales[c][i] = own[c];
-        }
+        scales[i] = df_mix_scales(part, first + i)[c];
     }
-    float *xn = t.xn + group % GROUPS * t.xn_stride;
+    float *xn = t.xn + group % GROUPS * t.xn_stride + (int64_t)c * job->width * VF_LANES;
     float rows[VF_LANES][SPAN] = {0};
     float multipliers[SPAN];
-    for (int32_t c = 0; c < job->streams; c++) {
-        for (int32_t column = 0; column < job->width; column += SPAN) {
-            const int32_t count = df_min(SPAN, job->width - column);
-            for (int32_t i = 0; i < tokens; i++) {
-                load_padded(df_stream_at(job, first + i, c, column), count, rows[i]);
-            }
-            load_padded(df_tensor_at(job->norm, 0, c * job->width + column), count, multipliers);
-            for (int32_t j = 0; j < count; j += 4) {
-                vf columns[4];
-                vf_load_columns(&rows[0][j], SPAN, columns);
-                for (int32_t i = 0; i < 4 && j + i < count; i++, xn += VF_LANES) {
-                    const vf multiplier = residual_multiplier(job, vf_splat(multipliers[j + i]));
-                    vf_store(xn, residual_norm(columns[i], vf_load(scales[c]), multiplier));
-                }
+    for (int32_t column = 0; column < job->width; column += SPAN) {
+        const int32_t count = df_min(SPAN, job->width - column);
+        for (int32_t i = 0; i < tokens; i++) {
+            load_padded(df_stream_at(job, first + i, c, column), count, rows[i]);
+        }
+        load_padded(df_tensor_at(job->norm, 0, c * job->width + column), count, multipliers);
+        for (int32_t j = 0; j < count; j += 4) {
+            vf columns[4];
+            vf_load_columns(&rows[0][j], SPAN, columns);
+            for (int32_t i = 0; i < 4 && j + i < count; i++, xn += VF_LANES) {
+                const vf multiplier = residual_multiplier(job, vf_splat(multipliers[j + i]));
+                vf_store(xn, residual_norm(columns[i], vf_load(scales), multiplier));
             }
         }
     }
@@ -151,7 +159,7 @@ static void finish_down_row(const df_residual_job *job, const tile *t, int32_t r
     }
 }
 
-static void down(const void *argument, int64_t item, int32_t worker) {
+static void down(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
     const df_residual_job *job = &part->job;
@@ -176,6 +184,8 @@ static void down(const void *argument, int64_t item, int32_t worker) {
                                df_tensor_at(df_down_row(job, df_min(row + r, end - 1)), 0, start),
                                df_tensor_at(df_down_row(job, next), 0, start + (last ? DEPTH : 0)));
             }
+            p.first_ahead = (row - first) * VF_LANES / (end - first);
+            p.end_ahead = last ? VF_LANES : (row + PANEL - first) * VF_LANES / (end - first);
             p.sums = t.hidden + (int64_t)row * VF_LANES;
             multiply(&p, t.groups);
         }
@@ -216,7 +226,7 @@ static void add_gated_panel(const df_residual_job *job, const tile *t, int32_t c
     }
 }
 
-static void up(const void *argument, int64_t item, int32_t worker) {
+static void up(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
     const df_residual_job *job = &part->job;

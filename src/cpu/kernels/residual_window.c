@@ -105,7 +105,7 @@ static void dot_rows(const df_tensor rows[ROWS], int32_t depth, const float *x, 
     }
 }
 
-static void norm(const void *argument, int64_t token, int32_t worker) {
+static void norm(const void *argument, int64_t token, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
     float *xn_end = part->xn + (token + 1) * part->xn_stride;
@@ -117,7 +117,7 @@ static void norm(const void *argument, int64_t token, int32_t worker) {
     part->rows->norm(&job, token);
 }
 
-static void down(const void *argument, int64_t item, int32_t worker) {
+static void down(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
     const df_residual_job *job = &part->job;
@@ -191,7 +191,7 @@ static void mix_columns(const df_mix_part *part, int32_t column, int32_t count) 
     }
 }
 
-static void up(const void *argument, int64_t item, int32_t worker) {
+static void up(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
     const int32_t first = (int32_t)item * DF_MIX_COLUMNS;
