@@ -148,9 +148,10 @@ static void finish_parts(const void *argument, int64_t item, df_worker worker) {
     const cpu_call *call = argument;
     const df_job *job = call->job;
     df_share parts[DF_MAX_HEAD_SIZE / DF_PART_ROWS];
-    const df_share whole = parts[0] = part_at(call, (int32_t)(item / PASS_TILES) * call->parts);
-    for (int32_t i = 1; i < call->parts; i++) {
-        parts[i] = part_at(call, (int32_t)(item / PASS_TILES) * call->parts + i);
+    const int32_t first_part = (int32_t)(item / PASS_TILES) * call->parts;
+    const df_share whole = part_at(call, first_part);
+    for (int32_t i = 0; i < call->parts; i++) {
+        parts[i] = part_at(call, first_part + i);
     }
     const int32_t head = df_value_head(job, whole.key_head, whole.first_member);
     const int32_t tile = (int32_t)(item % PASS_TILES);

@@ -24,7 +24,8 @@ typedef struct df_share {
 
 /* A sequence's tiles are about equally long, so that each has the time to prefetch for the next. */
 DF_INLINE int32_t df_tile_tokens(const df_sequence *sequence) {
-    return df_ceil_div(sequence->length, df_ceil_div(sequence->length, DF_TILE_TOKENS));
+    const int32_t tiles = df_max(df_ceil_div(sequence->length, DF_TILE_TOKENS), 1);
+    return df_ceil_div(sequence->length, tiles);
 }
 
 /* After a prefill in a cache: a head's stored states have all that the journal had. */

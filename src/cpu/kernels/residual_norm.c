@@ -10,6 +10,7 @@ enum {
     PIECE = 16 * SPAN,
     MOST_TERMS = 16,
     AHEAD = 256,              /* columns, for prefetches within a row */
+    FAR_AHEAD = 2 * AHEAD,    /* with only a row or two in flight */
     STREAMING_BYTES = 1 << 25 /* of xn: more than this would leave the caches before it is read */
 };
 
@@ -157,9 +158,9 @@ DF_INLINE vf update_vectors(int32_t format, char *stream, float gain, const floa
     const vf gains = vf_splat(gain);
     vf x[MOST_RUN];
     for (int64_t i = 0; block && i < SPAN; i += run * VF_LANES) {
-        prefetch_column(format, stream, i + 2 * AHEAD);
+        prefetch_column(format, stream, i + FAR_AHEAD);
         if (format != BF16_PAIRS) { /* or else the block is a copy, and in L1 */
-            prefetch_column(DF_TYPE_F32, (const char *)block, i + 2 * AHEAD);
+            prefetch_column(DF_TYPE_F32, (const char *)block, i + FAR_AHEAD);
         }
         load_run(format, stream, i, x);
         for (int64_t j = 0; j < run; j++) {
