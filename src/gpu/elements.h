@@ -130,6 +130,13 @@ DF_KERNEL_FN float half_warp_sum(float x) {
 
 DF_KERNEL_FN float warp_sum(float x) { return half_warp_sum(x + shuffle_xor(x, 16)); }
 
+// One step of two sums at once, with the lane whose number differs by the bit `mask`. The lane
+// without that bit gets the sum of both `low`, and the other that of both `high`.
+DF_KERNEL_FN float sum_one_of(float low, float high, int mask, int lane) {
+    const bool is_high = (lane & mask) != 0;
+    return (is_high ? high : low) + shuffle_xor(is_high ? low : high, mask);
+}
+
 // Hints that a warp will soon read up to 2 KiB of a row.
 DF_KERNEL_FN void prefetch_row(df_tensor row, int size, int lane) {
     const int column = lane * (row.type == DF_TYPE_F32 ? 16 : 32);

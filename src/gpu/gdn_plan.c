@@ -124,14 +124,12 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
     const df_job_states *states = &job->states;
     const bool moves_history = job->has_pre && (batch->commit_counts || batch->commit_count != 0 ||
                                                 batch->checkpoints > 0);
-    df_window_geometry geometry = {
-        .tokens = df_min(batch->max_length, df_gpu_longest_window(gpu, job)),
-        .moves_history = moves_history,
-        .starts_early = gpu->starts_early,
-        .states_are_aligned = states_are_aligned(states),
-        .states_are_packed = is_quad_aligned(states) &&
-                             (states->key_stride == 1 ? states->value_stride == job->key_size
-                                                      : states->key_stride == job->value_size)};
+    df_window_geometry geometry = {.tokens =
+                                       df_min(batch->max_length, df_gpu_longest_window(gpu, job)),
+                                   .moves_history = moves_history,
+                                   .starts_early = gpu->starts_early,
+                                   .states_are_aligned = states_are_aligned(states),
+                                   .states_are_packed = states_are_packed(job)};
     share_out_heads(gpu, job, &geometry);
     if (lay_out_window(job, &geometry) > gpu->shared_bytes) {
         /* Too many heads to meet, so the history moves in a launch of its own. */

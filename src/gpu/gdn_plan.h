@@ -12,14 +12,12 @@ extern "C" {
 
 /* The kernels' arguments are a df_job and the second type named here. */
 typedef enum df_gdn_kernel {
-    DF_KERNEL_WINDOW,    /* df_window_geometry; the variant is a tiling */
-    DF_KERNEL_SCAN,      /* df_prompt_pass; the variant is a tiling */
-    DF_KERNEL_PRE,       /* df_prompt_pass; variant 1 is for heads wider than DF_PIECE */
-    DF_KERNEL_POST,      /* df_prompt_pass; likewise */
-    DF_KERNEL_HISTORIES, /* df_prompt_pass */
-    DF_KERNEL_SETTLE,    /* none */
-    DF_KERNEL_TRANSFER,  /* df_transfer */
-    DF_KERNEL_ON_SLOTS   /* df_slots_job instead, and the number of blocks as int32_t */
+    DF_KERNEL_WINDOW,   /* df_window_geometry; the variant is a tiling */
+    DF_KERNEL_SCAN,     /* df_scan_geometry; the variant is one of DF_FOR_EACH_SCAN */
+    DF_KERNEL_STAGES,   /* df_stages_geometry; variant 1 is for heads wider than DF_PIECE */
+    DF_KERNEL_SETTLE,   /* none */
+    DF_KERNEL_TRANSFER, /* df_transfer */
+    DF_KERNEL_ON_SLOTS  /* df_slots_job instead, and the number of blocks as int32_t */
 } df_gdn_kernel;
 
 typedef struct df_gdn_launch {

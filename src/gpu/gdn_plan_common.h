@@ -32,6 +32,14 @@ static inline bool states_are_aligned(const df_job_states *states) {
     return is_quad_aligned(states) && states->key_stride == 1 && states->value_stride % 4 == 0;
 }
 
+/* Each head is one aligned range, in either layout. */
+static inline bool states_are_packed(const df_job *job) {
+    const df_job_states *states = &job->states;
+    return is_quad_aligned(states) &&
+           (states->key_stride == 1 ? states->value_stride == job->key_size
+                                    : states->key_stride == job->value_size);
+}
+
 static inline bool is_packed_as(df_tensor tensor, int32_t bytes) {
     return !tensor.data || (df_type_bytes(tensor.type) == bytes && tensor.column_bytes == bytes);
 }

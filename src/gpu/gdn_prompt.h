@@ -1,71 +1,188 @@
-// The layer on long sequences, as four kernels: pre, the scan, post, and the histories. Pre and
-// post take one warp a head, with no barrier and no shared memory, and also serve alone.
+// The stages around the scan of long sequences: pre, post and the histories. They take one warp a
+// head, with no barrier and no shared memory, and also serve alone.
 #pragma once
 
 #include "gpu/gdn_prompt_geometry.h"
 #include "gpu/gdn_stages.h"
-#include "gpu/gdn_state.h"
 
 namespace df {
 
-DF_KERNEL_FN int warp_in_grid_row(Place place) {
-    return place.x * DF_PROMPT_WARPS + warp_of(place);
-}
-
-DF_KERNEL_FN bool belongs(DF_LOCAL const df_prompt_pass &pass, df_sequence sequence) {
-    return sequence.length >= pass.shortest && sequence.length <= pass.longest;
-}
-
-// `unit` is a strip, or past them a group of DF_GATE_HEADS heads' gates.
+// A run of rows, of which the first `count` exist. The others repeat the last of those.
 template <int N>
-DF_KERNEL_FN void prepare_unit(DF_LOCAL const df_job &job, df_sequence sequence, int unit,
-                               int first, int count, int to_row, int lane) {
-    const bool is_live = sequence.slot >= 0;
-    if (unit >= df_strip_count(&job)) {
-        const int t = lane % DF_RUN_TOKENS;
-        const int head = (unit - df_strip_count(&job)) * DF_GATE_HEADS + lane / DF_RUN_TOKENS;
-        if (t < count && head < job.value_heads) {
-            Gates gates = {0, 0};
-            if (is_live) {
-                gates = prepare_gates(job, fetch_gates(job, sequence.begin + first + t, head));
+DF_KERNEL_FN void fetch_rows(df_tensor from, int size, int count, int lane,
+                             DF_LOCAL uint32_t (&bits)[DF_RUN_TOKENS][N]) {
+    DF_UNROLL
+    for (int t = 0; t < DF_RUN_TOKENS; t++) {
+        fetch_row(from, size, lane, bits[t]);
+        from.data = kept(from.data + (t + 1 < count ? from.row_bytes : 0));
+    }
+}
+
+// With one branch on the type for the whole run, as store_rows has.
+template <int N>
+DF_KERNEL_FN void widen_rows(DF_LOCAL const uint32_t (&bits)[DF_RUN_TOKENS][N], int type,
+                             DF_LOCAL float (&x)[DF_RUN_TOKENS][N]) {
+    uint32_t flat_bits[DF_RUN_TOKENS * N];
+    float flat[DF_RUN_TOKENS * N];
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN_TOKENS * N; i++) {
+        flat_bits[i] = bits[i / N][i % N];
+    }
+    widen_row(flat_bits, type, flat);
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN_TOKENS * N; i++) {
+        x[i / N][i % N] = flat[i];
+    }
+}
+
+template <int N>
+DF_KERNEL_FN void store_rows_as(int type, df_tensor to, int size, int count, int lane,
+                                DF_LOCAL const float (&x)[DF_RUN_TOKENS][N]) {
+    DF_UNROLL
+    for (int t = 0; t < DF_RUN_TOKENS; t++) {
+        store_row_as(type, to.data, t == 0 || t < count ? size : 0, lane, x[t]);
+        to.data = kept(to.data + to.row_bytes);
+    }
+}
+
+template <int N>
+DF_KERNEL_FN void store_rows(df_tensor to, int size, int count, int lane,
+                             DF_LOCAL const float (&x)[DF_RUN_TOKENS][N]) {
+    if (to.type == DF_TYPE_F32) {
+        store_rows_as(DF_TYPE_F32, to, size, count, lane, x);
+    } else if (to.type == DF_TYPE_BF16) {
+        store_rows_as(DF_TYPE_BF16, to, size, count, lane, x);
+    } else {
+        store_rows_as(DF_TYPE_F16, to, size, count, lane, x);
+    }
+}
+
+// A lane's convolution of a strip, which keeps its taps and last inputs from one run to the next.
+template <int N> struct Convolution {
+    float taps[N * DF_TAPS];
+    float before[DF_HISTORY_ROWS][N];
+
+    DF_KERNEL_FN void start(DF_LOCAL const df_job &job, RawViews views, int token,
+                            DF_LOCAL const RunBits<N, DF_RUN_TOKENS> &bits) DF_LOCAL {
+        widen_row(bits.taps, job.weights.conv.type, taps);
+        DF_UNROLL
+        for (int i = 0; i < DF_HISTORY_ROWS; i++) {
+            widen_row(bits.x[i], raw_type(views, token - DF_HISTORY_ROWS + i), before[i]);
+        }
+    }
+
+    DF_KERNEL_FN void apply(int size, DF_LOCAL float (&x)[DF_RUN_TOKENS][N]) DF_LOCAL {
+        DF_UNROLL
+        for (int j = 0; j < N; j++) {
+            if (32 * j >= size) {
+                break;
             }
-            store_column(df_tensor_at(job.features[DF_A], to_row + t, 0), head, gates.decay);
-            store_column(df_tensor_at(job.features[DF_B], to_row + t, 0), head, gates.beta);
+            DF_UNROLL
+            for (int t = 0; t < DF_RUN_TOKENS; t++) {
+                DF_LOCAL const float *w = taps + DF_TAPS * j;
+                const float sum = gdn_convolve(w[0], w[1], w[2], w[3], before[0][j], before[1][j],
+                                               before[2][j], x[t][j]);
+                before[0][j] = before[1][j];
+                before[1][j] = before[2][j];
+                before[2][j] = x[t][j];
+                x[t][j] = vf_silu(sum);
+            }
+        }
+    }
+};
+
+// Consecutive tokens of one sequence, and the row of the features that the first goes to.
+struct Span {
+    df_sequence sequence;
+    int first, end, to_row;
+};
+
+// For DF_GATE_HEADS heads.
+DF_KERNEL_FN void prepare_span_gates(DF_LOCAL const df_job &job, df_prompt_call call, Span span,
+                                     int first_head, int lane) {
+    const int head = first_head + lane / DF_RUN_TOKENS;
+    const int column = call.live ? head * call.feature_rows * 2 : head;
+    DF_NO_UNROLL
+    for (int t = lane % DF_RUN_TOKENS; t < span.end - span.first && head < job.value_heads;
+         t += DF_RUN_TOKENS) {
+        Gates gates = {0, 0};
+        if (span.sequence.slot >= 0) {
+            gates =
+                prepare_gates(job, fetch_gates(job, span.sequence.begin + span.first + t, head));
+        }
+        store_column(df_tensor_at(job.features[DF_A], span.to_row + t, 0), column, gates.decay);
+        store_column(df_tensor_at(job.features[DF_B], span.to_row + t, 0), column, gates.beta);
+    }
+}
+
+template <int N>
+DF_KERNEL_FN void prepare_span_strip(DF_LOCAL const df_job &job, df_prompt_call call, Span span,
+                                     int index, int lane) {
+    const df_strip strip = df_strip_at(&job, index);
+    df_strip stored = strip;
+    int position = lane;
+    if (call.live && strip.input != DF_V) {
+        stored.size = df_min(df_max(call.key_columns, strip.size), N * DF_WARP); // often constant
+        stored.column =
+            (index - strip.input * job.key_heads) * call.feature_rows * 2 * call.key_columns;
+        position = df_scan_position(lane);
+    }
+    const df_tensor to =
+        lane_view(df_tensor_of_strip(job.features, stored), span.to_row, 0, position);
+    if (span.sequence.slot < 0) {
+        const float zeros[N] = {};
+        DF_NO_UNROLL
+        for (int t = 0; t < span.end - span.first; t++) {
+            store_row(df_tensor_at(to, t, 0), stored.size, lane, zeros);
         }
         return;
     }
-    const df_strip strip = df_strip_at(&job, unit);
-    const Run run = {first, count};
-    float x[DF_RUN_TOKENS][N] = {};
-    if (is_live) {
-        const int oldest = first < DF_HISTORY_ROWS ? df_oldest_row(&job, sequence.slot) : 0;
-        RunBits<N, DF_RUN_TOKENS> bits = {};
-        const RawViews views = raw_views(job, strip_views(job, strip, lane), sequence, oldest);
-        fetch_run(job, views, run, lane, bits);
-        prepare_run(job, views, run, false, lane, bits, x);
-    }
-    const df_tensor to = lane_view(df_tensor_of_strip(job.features, strip), to_row, 0, lane);
+    const int oldest = span.first < DF_HISTORY_ROWS ? df_oldest_row(&job, span.sequence.slot) : 0;
+    const RawViews views = raw_views(job, strip_views(job, strip, lane), span.sequence, oldest);
+    const int count = span.end - span.first;
+    RunBits<N, DF_RUN_TOKENS> first_bits = {};
+    fetch_run(job, views, {span.first, count}, lane, first_bits);
+    Convolution<N> convolution;
+    convolution.start(job, views, span.first, first_bits);
+    uint32_t bits[DF_RUN_TOKENS][N];
     DF_UNROLL
-    for (int t = 0; t < DF_RUN_TOKENS; t++) {
-        if (t < count) {
-            store_row(df_tensor_at(to, t, 0), strip.size, lane, x[t]);
+    for (int i = 0; i < DF_RUN_TOKENS * N; i++) {
+        bits[i / N][i % N] = first_bits.x[DF_HISTORY_ROWS + i / N][i % N];
+    }
+    DF_NO_UNROLL
+    for (int done = 0;;) {
+        float x[DF_RUN_TOKENS][N];
+        widen_rows(bits, views.inputs.type, x);
+        if (job.has_pre) {
+            convolution.apply(strip.size, x);
         }
+        if (strip.input != DF_V) {
+            scale_run(job, strip.input, lane, x);
+        }
+        DF_UNROLL
+        for (int i = 0; i < DF_RUN_TOKENS * N; i++) { // padding of -0 leaves every sum as it is
+            x[i / N][i % N] = lane + 32 * (i % N) < strip.size ? x[i / N][i % N] : -0.0F;
+        }
+        store_rows(lane_view(to, done, 0, 0), stored.size, count - done, lane, x);
+        done += DF_RUN_TOKENS;
+        if (done >= count) {
+            return;
+        }
+        fetch_rows(lane_view(views.inputs, span.first + done, 0, 0), views.size, count - done, lane,
+                   bits);
     }
 }
 
-// Block y has DF_RUN_TOKENS rows, and the warps along x have the units. Heads are at most 32 N
-// wide.
+// Up to DF_WARP rows, which may be of several sequences. `unit` is a strip, or past them a group of
+// gates.
 template <int N>
-DF_KERNEL_FN void gdn_pre(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
-                          Place place) {
-    const int lane = lane_of(place);
-    const int unit = warp_in_grid_row(place);
-    int row = pass.begin + place.y * DF_RUN_TOKENS;
-    const int end = df_min(row + DF_RUN_TOKENS, pass.end);
-    const bool is_alone = !pass.live;
-    wait_for_earlier_kernels();
+DF_KERNEL_FN void run_pre(DF_LOCAL const df_job &job, df_prompt_call call, df_prompt_pass pass,
+                          int unit, int lane) {
+    const bool is_alone = !call.live;
+    const int end = pass.end;
+    int row = pass.begin;
     if (!is_alone && unit == 0 && row + lane < end) {
-        pass.live[row + lane - pass.origin] = 0;
+        call.live[row + lane - pass.origin] = 0;
     }
     DF_NO_UNROLL
     while (row < end) {
@@ -79,215 +196,173 @@ DF_KERNEL_FN void gdn_pre(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_p
                 sequence = found;
             }
         }
-        const int count = df_min(end, sequence.begin + sequence.length) - row;
-        if (is_alone || (sequence.slot >= 0 && belongs(pass, sequence))) {
-            prepare_unit<N>(job, sequence, unit, row - sequence.begin, count, row - pass.origin,
-                            lane);
+        const Span span = {sequence, row - sequence.begin,
+                           df_min(end - sequence.begin, sequence.length), row - pass.origin};
+        if (is_alone || (sequence.slot >= 0 && df_call_has_length(call, sequence.length))) {
+            if (unit < df_strip_count(&job)) {
+                prepare_span_strip<N>(job, call, span, unit, lane);
+            } else {
+                prepare_span_gates(job, call, span, (unit - df_strip_count(&job)) * DF_GATE_HEADS,
+                                   lane);
+            }
         }
-        row += count;
+        row = sequence.begin + span.end;
     }
 }
 
-// Block y has a sequence, and the warps along x have the strips.
-DF_KERNEL_FN void gdn_histories(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
-                                Place place) {
-    const int lane = lane_of(place);
-    const int strip = warp_in_grid_row(place);
-    wait_for_earlier_kernels();
-    const df_sequence sequence = checked_sequence(job.batch, place.y, lane);
+DF_KERNEL_FN void run_histories(DF_LOCAL const df_job &job, df_prompt_call call, int strip,
+                                int index, int lane) {
+    const df_sequence sequence = checked_sequence(job.batch, index, lane);
     if (strip == 0 && lane == 0) {
         record_fault(job, sequence);
     }
-    if (strip < df_strip_count(&job) && sequence.slot >= 0 && belongs(pass, sequence)) {
+    if (strip < df_strip_count(&job) && sequence.slot >= 0 &&
+        df_call_has_length(call, sequence.length)) {
         store_histories_in_pieces(job, sequence, df_strip_at(&job, strip), lane);
     }
 }
 
-// Block y has a row, and the warps along x have the heads, of at most 32 N columns.
-template <int N>
-DF_KERNEL_FN void gdn_post(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
-                           Place place) {
-    const int lane = lane_of(place);
-    const int head = warp_in_grid_row(place);
-    const int row = pass.begin + place.y;
-    wait_for_earlier_kernels();
-    if (head >= job.value_heads) {
-        return;
-    }
-    const bool is_live = !pass.live || pass.live[row - pass.origin];
-    const OutputViews views = output_views(job, head, 0, job.value_size, lane);
-    uint32_t o_bits[N] = {};
-    fetch_row(lane_view(job.o, row - pass.origin, views.column, lane), views.size, lane, o_bits);
-    const PostBits<N> bits = fetch_post<N>(job, views, row, lane);
-    if (!is_live) {
-        return;
-    }
-    float o[N];
-    widen_row(o_bits, job.o.type, o);
-    float squares = 0;
+// The warp_sum of four values in 6 shuffles. Lane 16 i + j gets that of value 2 j + i.
+DF_KERNEL_FN float four_warp_sums(DF_LOCAL const float (&x)[4], int lane) {
+    float sum =
+        sum_one_of(sum_one_of(x[0], x[1], 16, lane), sum_one_of(x[2], x[3], 16, lane), 1, lane);
     DF_UNROLL
-    for (int j = 0; j < N; j++) {
-        squares = f32_fma(o[j], o[j], squares);
+    for (int mask = 2; mask < 16; mask *= 2) {
+        sum += shuffle_xor(sum, mask);
     }
-    store_output(job, views, row, lane, post_factors(job, bits), squares, o);
+    return sum;
 }
 
-// Outputs replace v in the workspace.
-struct ScanSink {
-    DF_GLOBAL float *o;
-    int o_stride;
-
-    DF_KERNEL_FN void output(bool speaks, bool is_due, float value) DF_LOCAL {
-        store_global_if(speaks && is_due, o, value);
-        o += is_due ? o_stride : 0;
+template <int N>
+DF_KERNEL_FN void gate_and_norm(DF_LOCAL const df_job &job, DF_LOCAL const float (&multipliers)[N],
+                                DF_LOCAL const float (&z)[DF_RUN_TOKENS][N], int lane,
+                                DF_LOCAL float (&o)[DF_RUN_TOKENS][N]) {
+    float squares[DF_RUN_TOKENS] = {};
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN_TOKENS * N; i++) {
+        squares[i / N] = f32_fma(o[i / N][i % N], o[i / N][i % N], squares[i / N]);
     }
-
-    DF_KERNEL_FN void delta(bool /*speaks*/, float /*value*/) const DF_LOCAL {}
-};
-
-// Block (x, y) has some rows of head y. Tokens pass through two stages of shared memory, so the
-// next ones load while these run, with one barrier a stage.
-template <int CHUNKS, int ROWS> struct ScanBlock {
-    enum {
-        kColumns = 16 * CHUNKS,
-        kRowsAWarp = kWarpRows * ROWS,
-        kRows = DF_PROMPT_WARPS * kRowsAWarp
-    };
-
-    DF_LOCAL const df_job &job;
-    DF_LOCAL const df_prompt_pass &pass;
-    DF_SHARED float *shared;
-    int lane, warp;
-    int key_head, head, first_row, rows;
-
-    DF_KERNEL_FN DF_GLOBAL float *feature(int input, int row, int column) const DF_LOCAL {
-        const int row_at = (row - pass.origin) * int32_t(job.features[input].row_bytes);
-        return reinterpret_cast<DF_GLOBAL float *>(job.features[input].data + row_at) + column;
+    const float own_scale = gdn_rms_scale(&job, four_warp_sums(squares, lane));
+    float scales[DF_RUN_TOKENS];
+    DF_UNROLL
+    for (int t = 0; t < DF_RUN_TOKENS; t++) {
+        scales[t] = shuffle_from(own_scale, t % 2 * 16 + t / 2);
     }
-
-    // A stage is [q | k | gates | v], each for all its tokens.
-    DF_KERNEL_FN int staged(int stage, int floats_a_token_before) const DF_LOCAL {
-        return (stage * (2 * kColumns + kRows + 2) + floats_a_token_before) * pass.stage_tokens;
-    }
-
-    DF_KERNEL_FN void start_stage(int stage, int row, int count) const DF_LOCAL {
-        const int thread_index = warp * DF_WARP + lane;
-        const int key_step = DF_PROMPT_WARPS * job.key_heads * job.key_size;
-        DF_GLOBAL const float *q = kept(feature(DF_Q, row + warp, key_head * job.key_size));
-        DF_GLOBAL const float *k = kept(feature(DF_K, row + warp, key_head * job.key_size));
-        int q_to = kept(staged(stage, 0) + warp * kColumns);
-        DF_NO_UNROLL
-        for (int t = warp; t < count; t += DF_PROMPT_WARPS) {
-            const int k_to = q_to + kColumns * pass.stage_tokens;
-            stage_key_row<CHUNKS>(shared + q_to, q, job.key_size, lane);
-            stage_key_row<CHUNKS>(shared + k_to, k, job.key_size, lane);
-            q += key_step;
-            k += key_step;
-            q_to += DF_PROMPT_WARPS * kColumns;
+    DF_UNROLL
+    for (int j = 0; j < N; j++) {
+        if (32 * j >= job.value_size) {
+            break;
         }
-        DF_NO_UNROLL
-        for (int at = 4 * thread_index; at < count * kRows; at += 4 * DF_PROMPT_WARPS * DF_WARP) {
-            if (at % kRows < rows) {
-                start_copy_16(shared + staged(stage, 2 * kColumns + 2) + at,
-                              feature(DF_V, row + at / kRows,
-                                      head * job.value_size + first_row + at % kRows));
-            }
-        }
-        if (thread_index < 2 * count) {
-            start_copy_4(shared + staged(stage, 2 * kColumns) + thread_index,
-                         thread_index % 2 == 0 ? feature(DF_A, row + thread_index / 2, head)
-                                               : feature(DF_B, row + thread_index / 2, head));
+        DF_UNROLL
+        for (int t = 0; t < DF_RUN_TOKENS; t++) {
+            o[t][j] = gdn_output(o[t][j], scales[t], multipliers[j], gdn_gate(&job, z[t][j]));
         }
     }
+}
 
-    DF_KERNEL_FN StoredRows carried(DF_GLOBAL float *carry, int row) const DF_LOCAL {
-        const int head_at = head * job.value_size * job.key_size;
-        return lane_rows({carry + head_at, job.key_size, 1, true}, row, lane);
+// A run of `count` rows from `row`, whose o is at `from`.
+template <int N>
+DF_KERNEL_FN void post_run(DF_LOCAL const df_job &job, OutputViews views, df_tensor from,
+                           DF_LOCAL const float (&multipliers)[N], int row, int count, int lane) {
+    uint32_t o_bits[DF_RUN_TOKENS][N] = {};
+    uint32_t z_bits[DF_RUN_TOKENS][N] = {};
+    fetch_rows(from, views.size, count, lane, o_bits);
+    if (job.has_post) {
+        fetch_rows(lane_view(views.z, row, 0, 0), views.size, count, lane, z_bits);
     }
-
-    // Tokens `first` to `end - 1` of a live sequence.
-    DF_KERNEL_FN void scan(df_sequence sequence, int first, int end) const DF_LOCAL {
-        const int row = first_row + warp * kRowsAWarp;
-        const bool has_rows = warp * kRowsAWarp < rows;
-        start_stage(0, sequence.begin + first, df_min(end - first, pass.stage_tokens));
-        State<CHUNKS, ROWS> state;
-        const StoredRows pooled = pooled_rows(job, pass.states_are_aligned, head, row, lane);
-        state.load(first > 0 ? carried(pass.carry_in, row)
-                             : in_initial_slot(job, pooled, sequence.slot),
-                   job.key_size, !has_rows || (first == 0 && sequence.fresh));
-        df_stop_walk walk = df_walk_stops(&job.batch, sequence, first);
-        DF_NO_UNROLL
-        for (int stage = 0; first < end; stage ^= 1) {
-            const int next = df_min(first + pass.stage_tokens, end);
-            wait_for_copies();
-            block_barrier();
-            start_stage(stage ^ 1, sequence.begin + next, df_min(end - next, pass.stage_tokens));
-            if (has_rows) {
-                const StagedTokens tokens = {staged(stage, 0), staged(stage, kColumns),
-                                             staged(stage, 2 * kColumns + 2) + warp * kRowsAWarp,
-                                             staged(stage, 2 * kColumns), kRows};
-                const ScanSink sink = {
-                    kept(feature(DF_V, sequence.begin + first,
-                                 head * job.value_size + row + state.spoken_row(lane))),
-                    job.value_heads * job.value_size};
-                state.template advance_through_stops<true>(job, sequence, walk,
-                                                           DirectRows{job, pooled}, shared, tokens,
-                                                           first, next, lane, sink);
-            }
-            first = next;
-        }
-        if (has_rows && end < sequence.length) {
-            state.store(carried(pass.carry_out, row), job.key_size);
-        }
-        block_barrier(); // before the next sequence reuses the stages
+    float o[DF_RUN_TOKENS][N];
+    widen_rows(o_bits, from.type, o);
+    if (job.has_post) {
+        float z[DF_RUN_TOKENS][N];
+        widen_rows(z_bits, job.z.type, z);
+        gate_and_norm(job, multipliers, z, lane, o);
     }
-
-    DF_KERNEL_FN void run(int sequence_offset) const DF_LOCAL {
-        const bool speaks_for_all = head == 0 && first_row == 0;
-        DF_NO_UNROLL
-        for (int index = df_sequence_of_row(&job.batch, pass.begin) + sequence_offset;
-             index < job.batch.sequences && df_sequence_begin(&job.batch, index) < pass.end;
-             index += pass.sequence_step) {
-            if (!belongs(pass, df_sequence_at(&job.batch, index))) {
-                continue;
-            }
-            const df_sequence sequence = checked_sequence(job.batch, index, lane);
-            const int begin = df_max(sequence.begin, pass.begin);
-            const int end = df_min(sequence.begin + sequence.length, pass.end);
-            if (sequence.slot >= 0 && begin < end) {
-                DF_NO_UNROLL
-                for (int row = begin + warp * DF_WARP + lane; speaks_for_all && row < end;
-                     row += DF_PROMPT_WARPS * DF_WARP) {
-                    pass.live[row - pass.origin] = 1;
-                }
-                scan(sequence, begin - sequence.begin, end - sequence.begin);
-            } else if (!job.batch.cu_seqlens) { // or else the window kernel has done this
-                if (speaks_for_all && warp == 0 && lane == 0) {
-                    record_fault(job, sequence);
-                }
-                zero_output(job, begin + warp, end, DF_PROMPT_WARPS, head, first_row,
-                            first_row + rows, lane);
+    store_rows(lane_view(views.output, row, 0, 0), views.size, count, lane, o);
+    if (DF_RARELY(job.prepared)) {
+        DF_UNROLL
+        for (int t = 0; t < DF_RUN_TOKENS; t++) {
+            if (t < count) {
+                store_prepared(job, views, row + t, lane, o[t]);
             }
         }
     }
-};
+}
 
-template <int CHUNKS, int ROWS>
-DF_KERNEL_FN void gdn_scan(DF_LOCAL const df_job &job, DF_LOCAL const df_prompt_pass &pass,
-                           Place place, DF_SHARED float *shared) {
-    typedef ScanBlock<CHUNKS, ROWS> Block;
-    const int first_row = place.x * Block::kRows;
-    const Block block = {job,
-                         pass,
-                         shared,
-                         lane_of(place),
-                         warp_of(place),
-                         df_key_head(&job, place.y),
-                         place.y,
-                         first_row,
-                         df_min(job.value_size - first_row, Block::kRows)};
-    wait_for_earlier_kernels();
-    block.run(place.z);
+// Up to DF_WARP rows of one head.
+template <int N>
+DF_KERNEL_FN void run_post(DF_LOCAL const df_job &job, df_prompt_call call, df_prompt_pass pass,
+                           int head, int lane) {
+    const OutputViews views = output_views(job, head, 0, job.value_size, lane);
+    const PostBits<N> bits = fetch_post<N>(job, views, pass.begin, lane);
+    const bool is_dead =
+        call.live && pass.begin + lane < pass.end && !call.live[pass.begin + lane - pass.origin];
+    const PostFactors<N> factors = post_factors(job, bits);
+    const int step = warp_max(is_dead ? 1 : 0) == 0 ? DF_RUN_TOKENS : 1;
+    DF_NO_UNROLL
+    for (int row = pass.begin; row < pass.end; row += step) {
+        if (step > 1 || call.live[row - pass.origin]) {
+            post_run(job, views, lane_view(job.o, row - pass.origin, views.column, lane),
+                     factors.multiplier, row, df_min(pass.end - row, step), lane);
+        } else if (!job.batch.cu_seqlens) { // or else the row is the window kernel's
+            zero_output(job, row, row + 1, 1, head, 0, job.value_size, lane);
+        }
+    }
+}
+
+// What pre or post will read first, of all that the scan does not write.
+DF_KERNEL_FN void prefetch_first_run(DF_LOCAL const df_job &job, df_prompt_pass rows, int unit,
+                                     int head, int lane) {
+    const int row = rows.begin + lane / 8;
+    if (row >= rows.end) {
+        return;
+    }
+    if (head < 0 && unit < df_strip_count(&job)) {
+        const df_strip strip = df_strip_at(&job, unit);
+        prefetch_row(df_tensor_at(df_strip_input(&job, strip), row, 0), strip.size, lane % 8);
+        if (job.has_pre && 4 * lane < strip.size) {
+            prefetch(df_tensor_at(job.weights.conv, strip.channel + 4 * lane, 0).data);
+        }
+    } else if (head >= 0 && head < job.value_heads && job.has_post) {
+        prefetch_row(df_tensor_at(job.z, row, offset32(head, job.value_size)), job.value_size,
+                     lane % 8);
+    }
+}
+
+// Block y has some rows of each pass, or for the histories a sequence. The warps along x have the
+// strips and then the heads, of at most 32 N columns.
+template <int N>
+DF_KERNEL_FN void gdn_stages(DF_LOCAL const df_job &job,
+                             DF_LOCAL const df_stages_geometry &geometry, Place place) {
+    const int lane = lane_of(place);
+    const int unit = place.x * DF_PROMPT_WARPS + warp_of(place);
+    const int head = unit - geometry.strip_blocks * DF_PROMPT_WARPS;
+    df_prompt_pass rows = geometry.pre;
+    if (head >= 0) {
+        rows = geometry.post;
+    }
+    rows.begin += place.y * geometry.block_rows;
+    rows.end = df_min(rows.begin + geometry.block_rows, rows.end);
+    // The histories need nothing from a scan either, and the blocks of post wait for it.
+    const bool has_histories = head < 0 && geometry.stores_histories;
+    if (geometry.runs_beside_scan || (has_histories && geometry.call.live)) {
+        let_later_kernels_start();
+    } else {
+        prefetch_first_run(job, rows, unit, head, lane);
+        wait_for_earlier_kernels();
+    }
+    if (head >= 0) {
+        if (head < job.value_heads && rows.begin < rows.end) {
+            run_post<N>(job, geometry.call, rows, head, lane);
+        }
+    } else if (!has_histories) {
+        run_pre<N>(job, geometry.call, rows, unit, lane);
+    } else if (place.y < job.batch.sequences) {
+        run_histories(job, geometry.call, unit, place.y, lane);
+    }
+    if (geometry.runs_beside_scan && place.x == 0 && place.y == geometry.last_y) {
+        wait_for_earlier_kernels(); // so that whatever waits for this kernel also waits for the
+                                    // scan
+    }
 }
 
 } // namespace df

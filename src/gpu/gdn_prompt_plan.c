@@ -5,136 +5,245 @@
 
 enum {
     MAX_GRID_Y = 65535,
-    /* The features of a pass stay in an H100's L2 cache from one kernel to the next. */
-    PASS_BYTES = 21 << 20,
+    /* The features of a pass. Passes that overlap gain more from being few than from staying in the
+     * L2 cache. */
+    SERIAL_PASS_BYTES = 16 << 20,
+    OVERLAPPED_PASS_BYTES = 32 << 20,
+    STAGE_WARPS_A_MULTIPROCESSOR = 12, /* for the value heads alone */
+    MOST_STAGE_TOKENS = 64,
     ALIGNMENT = 256,
 };
 
-static df_status launch_warps(const df_gpu *gpu, df_gdn_kernel kernel, bool is_wide, int32_t warps,
-                              int32_t grid_y, const df_job *job, const df_prompt_pass *pass) {
-    return enqueue(
-        gpu, (df_gdn_launch){.kernel = kernel,
-                             .variant = is_wide,
-                             .form = kernel == DF_KERNEL_HISTORIES ? DF_FORM_ANY : form_of(job),
-                             .grid = {df_ceil_div(warps, DF_PROMPT_WARPS), grid_y, 1},
-                             .threads = PROMPT_THREADS,
-                             .arguments = {job, pass}});
-}
+static int32_t rows_of(df_prompt_pass pass) { return pass.end - pass.begin; }
 
-static df_status launch_pre(const df_gpu *gpu, const df_job *job, const df_prompt_pass *pass) {
-    const bool is_wide = df_max(job->key_size, job->value_size) > DF_PIECE;
-    return launch_warps(gpu, DF_KERNEL_PRE, is_wide,
-                        df_strip_count(job) + df_ceil_div(job->value_heads, DF_GATE_HEADS),
-                        df_ceil_div(pass->end - pass->begin, DF_RUN_TOKENS), job, pass);
-}
-
-static df_status launch_post(const df_gpu *gpu, const df_job *job, const df_prompt_pass *pass) {
-    return launch_warps(gpu, DF_KERNEL_POST, job->value_size > DF_PIECE, job->value_heads,
-                        pass->end - pass->begin, job, pass);
-}
-
-static df_status launch_scan(const df_gpu *gpu, const df_job *job, df_prompt_pass *pass) {
-    /* Thin while that leaves each of a multiprocessor's four schedulers at most one warp. */
-    const int32_t thin_rows = DF_PROMPT_WARPS * tilings[DF_TILING_128_THIN].warp_rows;
-    const int32_t sequences =
-        df_min(job->batch.sequences, df_ceil_div(pass->end - pass->begin, DF_WINDOW_TOKENS) + 1);
-    const int32_t tiling =
-        tiling_of(job, df_job_width(job) <= (int64_t)thin_rows * gpu->multiprocessors);
-    const int32_t rows = DF_PROMPT_WARPS * tilings[tiling].warp_rows;
-    const int32_t blocks = df_ceil_div(job->value_size, rows);
-    const int32_t token_bytes =
-        2 * (2 * tilings[tiling].columns + rows + 2) * (int32_t)sizeof(float);
-    pass->stage_tokens = df_min(gpu->shared_bytes / token_bytes / 2 * 2, 32);
-    pass->sequence_step =
-        df_min(sequences, df_ceil_div(4 * gpu->multiprocessors, blocks * job->value_heads));
-    int32_t shared_bytes = pass->stage_tokens * token_bytes;
-    if (gpu->starts_early &&
-        blocks * job->value_heads * pass->sequence_step <= gpu->multiprocessors) {
-        shared_bytes = without_company(gpu, shared_bytes);
+static df_status launch_stages(const df_gpu *gpu, const df_job *job, df_stages_geometry geometry) {
+    const int32_t gate_units = df_ceil_div(job->value_heads, DF_GATE_HEADS);
+    const int32_t rows = df_max(rows_of(geometry.pre), rows_of(geometry.post));
+    /* More rows a warp take fewer instructions, as long as there are warps enough. */
+    const int32_t runs = rows / DF_RUN_TOKENS * job->value_heads /
+                         (STAGE_WARPS_A_MULTIPROCESSOR * gpu->multiprocessors);
+    geometry.block_rows = df_min(df_max(runs, 1) * DF_RUN_TOKENS, DF_WARP);
+    int32_t grid_y = df_ceil_div(rows, geometry.block_rows);
+    if (geometry.stores_histories) {
+        geometry.strip_blocks = df_ceil_div(df_strip_count(job), DF_PROMPT_WARPS);
+        grid_y = df_max(grid_y, job->batch.sequences);
+    } else if (rows_of(geometry.pre) > 0) {
+        geometry.strip_blocks = df_ceil_div(df_strip_count(job) + gate_units, DF_PROMPT_WARPS);
     }
-    return enqueue(gpu, (df_gdn_launch){.kernel = DF_KERNEL_SCAN,
-                                        .variant = tiling,
-                                        .grid = {blocks, job->value_heads, pass->sequence_step},
-                                        .threads = PROMPT_THREADS,
-                                        .shared_bytes = shared_bytes,
-                                        .arguments = {job, pass}});
+    geometry.last_y = grid_y - 1;
+    const int32_t post_blocks =
+        rows_of(geometry.post) > 0 ? df_ceil_div(job->value_heads, DF_PROMPT_WARPS) : 0;
+    return enqueue(gpu,
+                   (df_gdn_launch){.kernel = DF_KERNEL_STAGES,
+                                   .variant = df_max(job->key_size, job->value_size) > DF_PIECE,
+                                   .form = form_of(job),
+                                   .grid = {geometry.strip_blocks + post_blocks, grid_y, 1},
+                                   .threads = PROMPT_THREADS,
+                                   .arguments = {job, &geometry}});
 }
 
-/* The workspace: two carried states if there are several passes, then for the rows of a pass the
- * features and a word that says whether the row is live. */
+/* ---- The scan ---- */
+
+#define SCAN_SIZES(columns, slabs) {columns, slabs},
+static const struct { int32_t columns, slabs; } scans[DF_SCANS] = {DF_FOR_EACH_SCAN(SCAN_SIZES)};
+
+static int32_t widest_scan(const df_job *job) {
+    return job->key_size <= 64 ? 64 : job->key_size <= 128 ? 128 : 256;
+}
+
+static int32_t blocks_a_key_head(const df_job *job, int32_t scan) {
+    return df_ceil_div(job->group * job->value_size / DF_SLAB_ROWS, scans[scan].slabs);
+}
+
+/* The one that takes fewest cycles a token, if a pass has this many sequences. More slabs a block
+ * share the loads of q and k, and fewer reach more multiprocessors. */
+static int32_t fastest_scan(const df_gpu *gpu, const df_job *job, int32_t sequences) {
+    int32_t fastest = 0;
+    int64_t fewest = INT64_MAX;
+    for (int32_t scan = 0; scan < DF_SCANS; scan++) {
+        const int32_t columns = scans[scan].columns;
+        const int32_t blocks = blocks_a_key_head(job, scan) * job->key_heads;
+        const int32_t turns = df_ceil_div(blocks, gpu->multiprocessors) *
+                              df_ceil_div(sequences, df_max(gpu->multiprocessors / blocks, 1));
+        /* A fit to an H100's times. */
+        const int64_t cycles =
+            (int64_t)turns * (scans[scan].slabs * (columns / 2 + 10) + columns / 3 + 85);
+        if (columns >= job->key_size && columns <= widest_scan(job) && cycles < fewest) {
+            fastest = scan;
+            fewest = cycles;
+        }
+    }
+    return fastest;
+}
+
+/* A block runs its sequences one after another, so it needs no company to keep busy. */
+static df_status launch_scan(const df_gpu *gpu, const df_job *job, int32_t scan,
+                             df_scan_geometry geometry) {
+    const int32_t blocks = blocks_a_key_head(job, scan) * job->key_heads;
+    const bool runs_alone = gpu->starts_early && blocks <= gpu->multiprocessors;
+    const int32_t places = gpu->multiprocessors * (runs_alone ? 1 : 2);
+    geometry.sequence_step = df_max(df_min(places / blocks, job->batch.sequences), 1);
+    const int32_t columns = scans[scan].columns;
+    const int32_t slabs = scans[scan].slabs;
+    geometry.stage_tokens = runs_alone ? MOST_STAGE_TOKENS : MOST_STAGE_TOKENS / 2;
+    while (DF_SCAN_SHARED_BYTES(columns, slabs, geometry.stage_tokens) > gpu->shared_bytes) {
+        geometry.stage_tokens--;
+    }
+    const int32_t shared_bytes = DF_SCAN_SHARED_BYTES(columns, slabs, geometry.stage_tokens);
+    geometry.states_are_aligned = states_are_aligned(&job->states);
+    geometry.states_are_packed = states_are_packed(job);
+    geometry.has_bulk_copies = gpu->has_clusters;
+    return enqueue(
+        gpu, (df_gdn_launch){
+                 .kernel = DF_KERNEL_SCAN,
+                 .variant = scan,
+                 .grid = {blocks / job->key_heads, job->key_heads, geometry.sequence_step},
+                 .threads = DF_SCAN_THREADS,
+                 .shared_bytes = runs_alone ? without_company(gpu, shared_bytes) : shared_bytes,
+                 .arguments = {job, &geometry}});
+}
+
+/* ---- Passes and the workspace ---- */
+
+/* The workspace has two carried states if there are several passes. Then, for the rows of the
+ * passes in flight, it has the features and a word that says whether the row is live. */
 static int32_t row_bytes(const df_job *job) {
-    return (int32_t)(df_job_channels(job) + 2 * (int64_t)job->value_heads + 1) *
+    return (int32_t)(2 * job->key_heads * widest_scan(job) + 2 * job->value_heads + 1 +
+                     df_job_width(job)) *
            (int32_t)sizeof(float);
 }
 
-static int32_t pass_rows(const df_job *job) {
-    const int32_t fitting =
-        df_max(PASS_BYTES / row_bytes(job) / DF_WINDOW_TOKENS, 1) * DF_WINDOW_TOKENS;
-    return df_min(df_min(fitting, MAX_GRID_Y), job->batch.tokens);
+static int32_t pass_rows(const df_gpu *gpu, const df_job *job) {
+    const int32_t bytes = gpu->starts_early ? OVERLAPPED_PASS_BYTES : SERIAL_PASS_BYTES;
+    const int32_t fitting = df_max(bytes / row_bytes(job) / DF_WINDOW_TOKENS, 1);
+    return df_min(fitting * DF_WINDOW_TOKENS, MAX_GRID_Y);
 }
 
-static int64_t carry_floats(const df_job *job) {
-    return pass_rows(job) < job->batch.tokens ? df_job_width(job) * job->key_size : 0;
+/* If kernels overlap, a pass's scan runs beside the next one's pre and the last one's post. */
+static int32_t passes_in_flight(const df_gpu *gpu) { return gpu->starts_early ? 3 : 2; }
+
+static int32_t workspace_rows(const df_gpu *gpu, const df_job *job) {
+    return df_min(passes_in_flight(gpu) * pass_rows(gpu, job), job->batch.tokens);
+}
+
+/* Pre on the first pass and post on the last have no scan to hide behind, so those are short. */
+static int32_t edge_rows(const df_gpu *gpu, const df_job *job) {
+    return gpu->starts_early ? df_ceil_div(pass_rows(gpu, job), 3 * DF_RUN_TOKENS) * DF_RUN_TOKENS
+                             : pass_rows(gpu, job);
+}
+
+/* Pass `index`, which starts at row `begin`; empty after the last. */
+static df_prompt_pass pass_at(const df_gpu *gpu, const df_job *job, int32_t index, int32_t begin) {
+    const int32_t most = pass_rows(gpu, job);
+    const int32_t edge = edge_rows(gpu, job);
+    const int32_t left = job->batch.tokens - begin;
+    int32_t rows = df_min(left, most);
+    if (edge < most && left > 2 * edge) {
+        /* The rows between the edges are shared out evenly. */
+        const int32_t between = df_ceil_div(left - edge, df_ceil_div(left - edge, most));
+        rows =
+            index == 0 ? edge : df_min(df_ceil_div(between, DF_RUN_TOKENS) * DF_RUN_TOKENS, most);
+    }
+    const bool reuses_rows = workspace_rows(gpu, job) < job->batch.tokens;
+    return (df_prompt_pass){begin, begin + rows,
+                            reuses_rows ? begin - index % passes_in_flight(gpu) * most : 0};
+}
+
+static int64_t carry_floats(const df_gpu *gpu, const df_job *job) {
+    return pass_at(gpu, job, 0, 0).end < job->batch.tokens ? df_job_width(job) * job->key_size : 0;
 }
 
 size_t df_gpu_workspace(const df_gpu *gpu, const df_job *job) {
     if (!df_gpu_may_have_prompts(gpu, job)) {
         return 0;
     }
-    return ALIGNMENT + 2 * (size_t)carry_floats(job) * sizeof(float) +
-           (size_t)pass_rows(job) * (size_t)row_bytes(job);
+    return ALIGNMENT + 2 * (size_t)carry_floats(gpu, job) * sizeof(float) +
+           (size_t)workspace_rows(gpu, job) * (size_t)row_bytes(job);
+}
+
+/* Points the job's features at `memory`. */
+static df_prompt_call lay_out_features(const df_gpu *gpu, df_job *job, int32_t key_columns,
+                                       float *memory) {
+    const int64_t rows = workspace_rows(gpu, job);
+    job->features[DF_Q] = df_f32_tensor(memory, 2 * (int64_t)key_columns);
+    job->features[DF_K] = df_tensor_at(job->features[DF_Q], 0, key_columns);
+    memory += rows * job->key_heads * 2 * key_columns;
+    job->features[DF_V] = df_f32_tensor(memory, df_job_width(job));
+    memory += rows * df_job_width(job);
+    job->features[DF_A] = df_f32_tensor(memory, 2);
+    job->features[DF_B] = df_tensor_at(job->features[DF_A], 0, 1);
+    memory += rows * job->value_heads * 2;
+    job->o = job->features[DF_V];
+    return (df_prompt_call){.shortest = df_gpu_longest_window(gpu, job) + 1,
+                            .longest = DF_MAX_TOKENS,
+                            .key_columns = key_columns,
+                            .feature_rows = (int32_t)rows,
+                            .live = (int32_t *)memory};
 }
 
 df_status df_gpu_run_prompts(const df_gpu *gpu, df_job *job) {
-    const int32_t rows = pass_rows(job);
+    const int32_t scan = fastest_scan(
+        gpu, job,
+        df_max(df_min(pass_rows(gpu, job) / job->batch.max_length, job->batch.sequences), 1));
     char *start = gpu->context->workspace;
     float *carries = (float *)(start + -(uintptr_t)start % ALIGNMENT);
-    float *next = carries + 2 * carry_floats(job);
-    for (int32_t input = 0; input < DF_INPUTS; input++) {
-        job->features[input] = df_f32_tensor(next, df_job_columns(job, input));
-        next += rows * df_job_columns(job, input);
+    const int64_t carry = carry_floats(gpu, job);
+    const df_prompt_call call =
+        lay_out_features(gpu, job, scans[scan].columns, carries + 2 * carry);
+    const bool overlaps = gpu->starts_early;
+    df_prompt_pass before = {0};
+    df_prompt_pass pass = pass_at(gpu, job, 0, 0);
+    DF_TRY(launch_stages(gpu, job, (df_stages_geometry){.call = call, .pre = pass}));
+    for (int32_t index = 0;; index++) {
+        DF_TRY(launch_scan(gpu, job, scan,
+                           (df_scan_geometry){.call = call,
+                                              .pass = pass,
+                                              .carry_in = carries + index % 2 * carry,
+                                              .carry_out = carries + (index + 1) % 2 * carry}));
+        const df_prompt_pass after = pass_at(gpu, job, index + 1, pass.end);
+        if (rows_of(after) > 0 || (overlaps && index > 0)) {
+            DF_TRY(launch_stages(gpu, job,
+                                 (df_stages_geometry){.call = call,
+                                                      .pre = after,
+                                                      .post = overlaps ? before : pass,
+                                                      .runs_beside_scan = overlaps}));
+        }
+        if (rows_of(after) == 0) {
+            return launch_stages(
+                gpu, job,
+                (df_stages_geometry){.call = call, .post = pass, .stores_histories = job->has_pre});
+        }
+        before = pass;
+        pass = after;
     }
-    job->o = job->features[DF_V];
-    df_prompt_pass pass = {.shortest = df_gpu_longest_window(gpu, job) + 1,
-                           .longest = DF_MAX_TOKENS,
-                           .states_are_aligned = states_are_aligned(&job->states),
-                           .live = (int32_t *)next};
-    for (int32_t index = 0; pass.end < job->batch.tokens; index++) {
-        pass.begin = pass.origin = pass.end;
-        pass.end = df_min(pass.begin + rows, job->batch.tokens);
-        pass.carry_in = carries + index % 2 * carry_floats(job);
-        pass.carry_out = carries + (index + 1) % 2 * carry_floats(job);
-        DF_TRY(launch_pre(gpu, job, &pass));
-        DF_TRY(launch_scan(gpu, job, &pass));
-        DF_TRY(launch_post(gpu, job, &pass));
-    }
-    return job->has_pre ? df_gpu_store_histories(gpu, job, pass.shortest, pass.longest) : DF_OK;
 }
+
+/* ---- The stages alone ---- */
 
 df_status df_gpu_store_histories(const df_gpu *gpu, const df_job *job, int32_t shortest,
                                  int32_t longest) {
-    const df_prompt_pass pass = {.shortest = shortest, .longest = longest};
-    return launch_warps(gpu, DF_KERNEL_HISTORIES, false, df_strip_count(job), job->batch.sequences,
-                        job, &pass);
+    return launch_stages(gpu, job,
+                         (df_stages_geometry){.call = {.shortest = shortest, .longest = longest},
+                                              .stores_histories = true});
 }
 
-static df_status run_stage_alone(const df_gpu *gpu, const df_job *job,
-                                 df_status (*launch)(const df_gpu *, const df_job *,
-                                                     const df_prompt_pass *)) {
-    df_prompt_pass pass = {0};
-    while (pass.end < job->batch.tokens) {
+static df_status run_stage_alone(const df_gpu *gpu, const df_job *job, bool is_pre) {
+    const df_prompt_pass none = {0};
+    for (df_prompt_pass pass = none; pass.end < job->batch.tokens;) {
         pass.begin = pass.end;
         pass.end = df_min(pass.begin + MAX_GRID_Y, job->batch.tokens);
-        DF_TRY(launch(gpu, job, &pass));
+        DF_TRY(launch_stages(
+            gpu, job,
+            (df_stages_geometry){.pre = is_pre ? pass : none, .post = is_pre ? none : pass}));
     }
     return DF_OK;
 }
 
 df_status df_gpu_pre(const df_gpu *gpu, const df_job *job) {
-    DF_TRY(run_stage_alone(gpu, job, launch_pre));
+    DF_TRY(run_stage_alone(gpu, job, true));
     return df_gpu_store_histories(gpu, job, 1, DF_MAX_TOKENS);
 }
 
 df_status df_gpu_post(const df_gpu *gpu, const df_job *job) {
-    return run_stage_alone(gpu, job, launch_post);
+    return run_stage_alone(gpu, job, false);
 }

@@ -33,9 +33,10 @@ static bool dispatch(void *user, const df_metal_dispatch *given) {
         }
     }
     const char *error = emulate_dispatch(&own);
-    if (error) {
+    if (error && !ledger.counts_errors) {
         fatal("%s: %s", own.kernel, error);
     }
+    ledger.errors += error ? 1 : 0;
     const EmulatedCost cost = emulated_cost();
     ledger.dispatches++;
     ledger.barriers += cost.barriers;

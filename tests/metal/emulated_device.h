@@ -10,6 +10,8 @@ typedef struct Ledger {
     int32_t dispatches;
     int32_t barriers;          /* summed */
     int32_t threadgroup_bytes; /* the most */
+    bool counts_errors;        /* of the emulator, which otherwise end the program */
+    int32_t errors;
 } Ledger;
 
 extern Ledger ledger;

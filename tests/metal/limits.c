@@ -53,11 +53,14 @@ static void check_removed_barrier(Check *check, int32_t tokens, int32_t ordinal)
     const Outcome want = expected_outcome(check, &problem);
     expect_plain_bits(check, &problem, &packed_layout);
     Placed placed = place_problem(check->device, &problem, &packed_layout);
+    ledger = (Ledger){.counts_errors = true};
     emulator_remove_barrier(ordinal);
     expect_ok(check, &placed.context, df_gdn(&placed.context, &placed.args));
     emulator_remove_barrier(0);
     const size_t bytes = tokens * value_width(&small_shape) * sizeof(float);
-    expect(check, memcmp(read_outcome(&placed).y, want.y, bytes) != 0, "y is still right");
+    expect(check, ledger.errors > 0 || memcmp(read_outcome(&placed).y, want.y, bytes) != 0,
+           "y is still right, and the emulator saw nothing wrong");
+    ledger = (Ledger){0};
     end_case(check);
 }
 

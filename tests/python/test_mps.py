@@ -49,7 +49,8 @@ def test_the_pinned_hashes_hold(device):
 
 def test_the_first_call_alone_runs_the_self_test(untested_metal):
     decode_a_token()
-    assert {"df_window_128", "df_scan_128", "df_on_slots"} < set(untested_metal.dispatched)
+    assert {"df_window_128", "df_heads_128", "df_on_slots"} < set(untested_metal.dispatched)
+    assert any(name.startswith("df_scan_128") for name in untested_metal.dispatched)
     untested_metal.dispatched.clear()
     decode_a_token()
     assert untested_metal.dispatched == ["df_token_64"]

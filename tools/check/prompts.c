@@ -40,6 +40,43 @@ static void check_partial_commit(Check *check, df_gdn_shape shape, int32_t token
     end_case(check);
 }
 
+/* Rows so wide that a GPU takes a few hundred a pass, and comes round its workspace. One of the
+ * checkpoints falls on the end of the first pass. */
+static void check_many_passes(Check *check) {
+    enum { CHECKPOINTS = 13, SPACING = 16 };
+    static const int32_t lengths[] = {300, 5, 150, 17, 900};
+    const int32_t sequences = check->lean ? 3 : COUNT(lengths);
+    begin_case(check, "%d sequences of wide rows", sequences);
+    Problem problem =
+        random_problem(&check->random, shape_of(40, 40, 256, 16), DF_BF16,
+                       cumulative(lengths, sequences)[sequences], sequences + CHECKPOINTS);
+    int32_t rows[CHECKPOINTS];
+    int32_t slots[CHECKPOINTS];
+    for (int32_t i = 0; i < CHECKPOINTS; i++) {
+        rows[i] = SPACING * (i + 1) - 1;
+        slots[i] = sequences + i;
+    }
+    problem.batch.sequences = sequences;
+    problem.batch.cu_seqlens = cumulative(lengths, sequences);
+    problem.batch.checkpoints = CHECKPOINTS;
+    problem.batch.checkpoint_rows = rows;
+    problem.batch.checkpoint_slots = slots;
+    expect_plain_bits(check, &problem, &packed_layout);
+    end_case(check);
+}
+
+/* On an H100 each of these gives a block of the scan another number of rows or columns. With 176
+ * values, the last block of a head has fewer rows than the others. */
+static void check_full_machines(Check *check) {
+    static const int32_t sizes[][4] = {{16, 48, 64, 64},   {16, 32, 64, 256},  {30, 30, 96, 192},
+                                       {16, 32, 128, 128}, {32, 32, 128, 176}, {16, 64, 128, 128},
+                                       {16, 32, 256, 128}};
+    for (int32_t i = 0; i < COUNT(sizes); i++) {
+        const int32_t *size = sizes[i];
+        check_partial_commit(check, shape_of(size[0], size[1], size[2], size[3]), 45, 38);
+    }
+}
+
 static void check_workspace_bound(Check *check) {
     begin_case(check, "the workspace stops growing");
     const df_context *context = &check->device->context;
@@ -75,7 +112,9 @@ void check_prompts(Check *check) {
     }
     check_prompt(check, tiny_shape, DF_BF16, very_long(check));
     check_partial_commit(check, tiny_shape, very_long(check), very_long(check) / 2);
+    check_many_passes(check);
     if (!check->lean) {
+        check_full_machines(check);
         check_prompt(check, headline_shape, DF_F32, 37);
         check_prompt(check, headline_shape, DF_BF16, 2048);
     }

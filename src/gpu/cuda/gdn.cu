@@ -14,8 +14,11 @@ Kernel &kernel_of(const df_gdn_launch &request) {
         return request.form == DF_FORM_ANY ? window_kernel(request.variant)
                                            : tuned_window_kernel(request.variant, request.form);
     }
-    return request.kernel < DF_KERNEL_SETTLE ? prompt_kernel(request)
-                                             : cache_kernel(request.kernel);
+    if (request.kernel == DF_KERNEL_SCAN) {
+        return scan_kernel(request.variant);
+    }
+    return request.kernel == DF_KERNEL_STAGES ? stages_kernel(request.variant != 0, request.form)
+                                              : cache_kernel(request.kernel);
 }
 
 df_status launch(const df_context *context, const df_gdn_launch *request) {

@@ -22,7 +22,8 @@ DF_KERNEL_FN float *dynamic_shared() {
 // Each file finds the kernels that it has.
 Kernel &window_kernel(int tiling);
 Kernel &tuned_window_kernel(int tiling, int form);
-Kernel &prompt_kernel(const df_gdn_launch &launch);
+Kernel &scan_kernel(int variant);
+Kernel &stages_kernel(bool is_wide, int form);
 Kernel &cache_kernel(df_gdn_kernel kernel);
 
 } // namespace df

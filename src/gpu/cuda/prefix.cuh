@@ -205,6 +205,12 @@ DF_KERNEL_FN void wait_after_setup() {
             : "memory");
 }
 
+// In place of the wait, for a kernel that needs nothing from the one just before it. That one has
+// itself waited before this one starts, so all earlier ones are complete.
+DF_KERNEL_FN void let_later_kernels_start() {
+    DF_SM90_PTX("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 // Arrive, then wait: a barrier over all threads of a cluster, which orders their memory accesses.
 DF_KERNEL_FN void cluster_arrive() { DF_SM90_PTX("barrier.cluster.arrive;" ::: "memory"); }
 DF_KERNEL_FN void cluster_wait() { DF_SM90_PTX("barrier.cluster.wait;" ::: "memory"); }
@@ -228,6 +234,10 @@ DF_KERNEL_FN void init_barrier(void *barrier, int arrivals) {
 
 // Takes a barrier's offset, and the parity of the phase whose end it waits for.
 #define DF_PTX_WAIT_FOR_PHASE(order) "{ .reg .pred p; again: " DF_POLL(order) "@!p bra again; }"
+
+DF_KERNEL_FN void wait_for_phase(void *barrier, uint32_t parity) {
+    asm volatile(DF_PTX_WAIT_FOR_PHASE("")::"r"(shared_offset(barrier)), "r"(parity) : "memory");
+}
 
 // A mailbox is a barrier that counts what other blocks of the cluster have sent, so the exchange
 // needs no fence. One thread opens it before the cluster checks in.

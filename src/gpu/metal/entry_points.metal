@@ -4,6 +4,7 @@
 
 #include "gpu/gdn_cache.h"
 #include "gpu/gdn_prompt.h"
+#include "gpu/gdn_scan.h"
 #include "gpu/gdn_window.h"
 #include "gpu/metal/kernels.h"
 #include "gpu/residual_norm.h"

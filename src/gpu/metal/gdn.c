@@ -5,14 +5,10 @@
 #include "gpu/metal/dispatch.h"
 
 static df_status launch(const df_context *context, const df_gdn_launch *request) {
-    static const df_metal_family families[] = {[DF_KERNEL_WINDOW] = DF_METAL_WINDOW,
-                                               [DF_KERNEL_SCAN] = DF_METAL_SCAN,
-                                               [DF_KERNEL_PRE] = DF_METAL_PRE,
-                                               [DF_KERNEL_POST] = DF_METAL_POST,
-                                               [DF_KERNEL_HISTORIES] = DF_METAL_HISTORIES,
-                                               [DF_KERNEL_SETTLE] = DF_METAL_SETTLE,
-                                               [DF_KERNEL_TRANSFER] = DF_METAL_TRANSFER,
-                                               [DF_KERNEL_ON_SLOTS] = DF_METAL_ON_SLOTS};
+    static const df_metal_family families[] = {
+        [DF_KERNEL_WINDOW] = DF_METAL_WINDOW,     [DF_KERNEL_SCAN] = DF_METAL_SCAN,
+        [DF_KERNEL_STAGES] = DF_METAL_STAGES,     [DF_KERNEL_SETTLE] = DF_METAL_SETTLE,
+        [DF_KERNEL_TRANSFER] = DF_METAL_TRANSFER, [DF_KERNEL_ON_SLOTS] = DF_METAL_ON_SLOTS};
     const df_metal_launch own = {families[request->kernel],
                                  request->variant,
                                  {request->grid[0], request->grid[1], request->grid[2]},

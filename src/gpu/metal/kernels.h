@@ -37,21 +37,18 @@
     X(feature_v, job.features[DF_V].data)                                                          \
     X(feature_decay, job.features[DF_A].data)                                                      \
     X(feature_beta, job.features[DF_B].data)                                                       \
-    X(live, more.live)
+    X(live, more.call.live)
 
 /* clang-format off */
 #define DF_WINDOW_BUFFERS(X)                                                                       \
     DF_BATCH_BUFFERS(X) DF_INPUT_BUFFERS(X) DF_HISTORY_BUFFERS(X) DF_STATE_BUFFERS(X)              \
     DF_GATED_NORM_BUFFERS(X) DF_OUTPUT_BUFFERS(X) X(initial_states, job.states.initial)
 #define DF_SCAN_BUFFERS(X)                                                                         \
-    DF_BATCH_BUFFERS(X) DF_FEATURE_BUFFERS(X) DF_OUTPUT_BUFFERS(X) X(states, job.states.data)      \
+    DF_BATCH_BUFFERS(X) DF_FEATURE_BUFFERS(X) X(states, job.states.data)                           \
     X(initial_states, job.states.initial) X(carry_in, more.carry_in) X(carry_out, more.carry_out)
-#define DF_PRE_BUFFERS(X)                                                                          \
-    DF_BATCH_BUFFERS(X) DF_INPUT_BUFFERS(X) DF_HISTORY_BUFFERS(X) DF_FEATURE_BUFFERS(X)
-#define DF_POST_BUFFERS(X)                                                                         \
-    DF_GATED_NORM_BUFFERS(X) DF_OUTPUT_BUFFERS(X) X(o, job.o.data) X(live, more.live)
-#define DF_HISTORIES_BUFFERS(X)                                                                    \
-    DF_BATCH_BUFFERS(X) DF_HISTORY_BUFFERS(X) X(qkv, job.inputs[DF_Q].data)
+#define DF_STAGES_BUFFERS(X)                                                                       \
+    DF_BATCH_BUFFERS(X) DF_INPUT_BUFFERS(X) DF_HISTORY_BUFFERS(X) DF_FEATURE_BUFFERS(X)            \
+    DF_GATED_NORM_BUFFERS(X) DF_OUTPUT_BUFFERS(X) X(o, job.o.data)
 #define DF_SETTLE_BUFFERS(X) DF_BATCH_BUFFERS(X) DF_STATE_BUFFERS(X) X(cursors, job.journal.cursors)
 #define DF_TRANSFER_BUFFERS(X)                                                                     \
     DF_HISTORY_BUFFERS(X) DF_STATE_BUFFERS(X) X(state, more.state) X(history, more.history)
@@ -67,10 +64,8 @@
 /* X(family, the type of `job`, the type of `more`) */
 #define DF_METAL_FAMILIES(X)                                                                       \
     X(WINDOW,    df_job,          df_window_geometry)                                              \
-    X(SCAN,      df_job,          df_prompt_pass)                                                  \
-    X(PRE,       df_job,          df_prompt_pass)                                                  \
-    X(POST,      df_job,          df_prompt_pass)                                                  \
-    X(HISTORIES, df_job,          df_prompt_pass)                                                  \
+    X(SCAN,      df_job,          df_scan_geometry)                                                \
+    X(STAGES,    df_job,          df_stages_geometry)                                              \
     X(SETTLE,    df_job,          int32_t)                                                         \
     X(TRANSFER,  df_job,          df_transfer)                                                     \
     X(ON_SLOTS,  df_slots_job,    int32_t)                                                         \
@@ -89,21 +84,24 @@ enum { DF_METAL_TOKEN_BYTES = 5120, DF_METAL_MOST_BYTES = 32768 };
     X(df_window_64,     WINDOW,   DF_TILING_64,       256, DF_METAL_MOST_BYTES,  gdn_window<4, 2>) \
     X(df_window_128,    WINDOW,   DF_TILING_128,      256, DF_METAL_MOST_BYTES,  gdn_window<8, 2>) \
     X(df_window_256,    WINDOW,   DF_TILING_256,      256, DF_METAL_MOST_BYTES,  gdn_window<16, 1>)\
-    X(df_scan_64,       SCAN,     DF_TILING_64,       128, DF_METAL_MOST_BYTES,  gdn_scan<4, 2>)   \
-    X(df_scan_128_thin, SCAN,     DF_TILING_128_THIN, 128, DF_METAL_MOST_BYTES,  gdn_scan<8, 1>)   \
-    X(df_scan_128,      SCAN,     DF_TILING_128,      128, DF_METAL_MOST_BYTES,  gdn_scan<8, 2>)   \
-    X(df_scan_256,      SCAN,     DF_TILING_256,      128, DF_METAL_MOST_BYTES,  gdn_scan<16, 1>)  \
+    X(df_scan_64_1,     SCAN,     DF_SCAN_64_1,       160, DF_METAL_MOST_BYTES,  gdn_scan<64, 1>)  \
+    X(df_scan_64_2,     SCAN,     DF_SCAN_64_2,       160, DF_METAL_MOST_BYTES,  gdn_scan<64, 2>)  \
+    X(df_scan_64_4,     SCAN,     DF_SCAN_64_4,       160, DF_METAL_MOST_BYTES,  gdn_scan<64, 4>)  \
+    X(df_scan_96_3,     SCAN,     DF_SCAN_96_3,       160, DF_METAL_MOST_BYTES,  gdn_scan<96, 3>)  \
+    X(df_scan_128_1,    SCAN,     DF_SCAN_128_1,      160, DF_METAL_MOST_BYTES,  gdn_scan<128, 1>) \
+    X(df_scan_128_2,    SCAN,     DF_SCAN_128_2,      160, DF_METAL_MOST_BYTES,  gdn_scan<128, 2>) \
+    X(df_scan_128_3,    SCAN,     DF_SCAN_128_3,      160, DF_METAL_MOST_BYTES,  gdn_scan<128, 3>) \
+    X(df_scan_128_4,    SCAN,     DF_SCAN_128_4,      160, DF_METAL_MOST_BYTES,  gdn_scan<128, 4>) \
+    X(df_scan_256_1,    SCAN,     DF_SCAN_256_1,      160, DF_METAL_MOST_BYTES,  gdn_scan<256, 1>) \
+    X(df_scan_256_2,    SCAN,     DF_SCAN_256_2,      160, DF_METAL_MOST_BYTES,  gdn_scan<256, 2>) \
     X(df_on_slots,      ON_SLOTS, 0,                  512, 64,                   on_slots)         \
     X(df_norm_bf16,     NORM,     DF_NORM_BF16,       512, 256, norm<DF_NORM_BF16>)                \
     X(df_norm_f32,      NORM,     DF_NORM_F32,        512, 256, norm<DF_NORM_F32>)                 \
     X(df_norm_any,      NORM,     DF_NORM_GENERAL,    512, 256, norm<DF_NORM_GENERAL>)
 
 #define DF_METAL_KERNELS_WITHOUT_MEMORY(X)                                                         \
-    X(df_pre_128,   PRE,       0, 128, 0, gdn_pre<4>)                                              \
-    X(df_pre_256,   PRE,       1, 128, 0, gdn_pre<8>)                                              \
-    X(df_post_128,  POST,      0, 128, 0, gdn_post<4>)                                             \
-    X(df_post_256,  POST,      1, 128, 0, gdn_post<8>)                                             \
-    X(df_histories, HISTORIES, 0, 128, 0, gdn_histories)                                           \
+    X(df_heads_128, STAGES,    0, 128, 0, gdn_stages<4>)                                           \
+    X(df_heads_256, STAGES,    1, 128, 0, gdn_stages<8>)                                           \
     X(df_settle,    SETTLE,    0, 128, 0, settle)                                                  \
     X(df_copy_slot, TRANSFER,  0, 128, 0, cache_transfer)                                          \
     X(df_gate_mean, GATE,      0, 128, 0, gate)

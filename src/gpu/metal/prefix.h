@@ -133,8 +133,10 @@ DF_KERNEL_FN void prefetch_range(device const void *, int, int) {}
 DF_KERNEL_FN int32_t peek(device const int32_t *word) { return *word; }
 DF_KERNEL_FN void wait_for_earlier_kernels() {}
 DF_KERNEL_FN void wait_after_setup() {}
+DF_KERNEL_FN void let_later_kernels_start() {}
 DF_KERNEL_FN void cluster_check_in() {}
 DF_KERNEL_FN void cluster_wait() {}
+DF_KERNEL_FN void wait_for_phase(threadgroup float *, uint32_t) {}
 DF_KERNEL_FN void open_mailbox(threadgroup float *) {}
 DF_KERNEL_FN void expect_mail(threadgroup float *, int) {}
 DF_KERNEL_FN void send_to_block_if(bool, threadgroup const float *, threadgroup float *, int) {}
