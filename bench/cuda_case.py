@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
 def views_of_one_projection(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     projection = torch.cat([inputs[0][:, :1], *inputs], dim=1)
-    return projection[:, 1:].split([x.shape[1] for x in inputs], dim=1)
+    return torch.split(projection[:, 1:], [x.shape[1] for x in inputs], dim=1)
 
 
 class Layer:
@@ -48,9 +48,11 @@ class Layer:
         self.case, sequences = case, len(case.lengths)
         self.weights = gdn_weights(case.shape, "cuda", case.dtype, seed=seed)
         inputs = gdn_inputs(case.shape, sum(case.lengths), "cuda", case.dtype, seed)
-        self.inputs = views_of_one_projection(inputs) if case.fused else inputs
+        qkv, z, a, b = views_of_one_projection(inputs) if case.fused else inputs
+        self.inputs = qkv, z, a, b
         pools = gdn_pools(self.weights, sequences, case.dtype, seed)
-        self.pools = [pool.mT.contiguous().mT if case.transposed else pool for pool in pools]
+        state, history = (pool.mT.contiguous().mT if case.transposed else pool for pool in pools)
+        self.pools = state, history
         self.y = torch.empty_like(inputs[1])
         self.batch: dict[str, Any] = {"sequences": sequences}
         if case.journal:  # the plain call then reads its slots from the device, as the cache does

@@ -71,7 +71,7 @@ def measure(name: str, with_peer: bool) -> Row:
     longest, count = max(case.lengths), len(layers)
     ways = [False] * (longest <= LONGEST_RECURRENT) + [True] * (longest > LONGEST_WINDOW)
     peers = [[layer.peers(chunked) for layer in layers] for chunked in ways if with_peer]
-    y = layers[0]()
+    y = layers[0]().clone()
     ours = rotation(layers)
     timers = {"deltafold": journal_timer(layers) if case.journal else graph_timer(ours, count)}
     if not case.journal:

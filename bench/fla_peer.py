@@ -39,7 +39,7 @@ class Layer:
         self.weights, self.tensors = weights, weights.tensors()
         self.commit, self.chunked = commit, chunked
         self.qkv, self.z, self.a, self.b = (x.unflatten(0, (len(state), -1)) for x in inputs)
-        self.state = state.transpose(2, 3).contiguous()
+        self.state = state.mT.clone(memory_format=torch.contiguous_format)
         self.history = functional.pad(history.transpose(1, 2), (1, 0)).contiguous()
         self.features = self._convolve(self.history.clone())
 
@@ -55,8 +55,8 @@ class Layer:
 
     def recurrence(self, features: Sequence[Tensor] | None = None) -> Tensor:
         shared = {
-            "g": self.a,
-            "beta": self.b,
+            "g": self.a.contiguous(),
+            "beta": self.b.contiguous(),
             "A_log": self.tensors["A_log"],
             "dt_bias": self.tensors["dt_bias"],
             "scale": self.weights.shape.key_size**-0.5,

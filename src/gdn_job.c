@@ -105,6 +105,7 @@ df_status df_job_set_pre(df_job *job, const df_gdn_weights *weights, df_matrix q
     const df_matrix conv = {.data = (void *)weights->conv_weight.data,
                             .dtype = weights->conv_weight.dtype};
     DF_TRY(df_check_input("weights.conv_weight", conv, df_job_channels(job), DF_TAPS, &out->conv));
+    out->conv_is_aligned = (uintptr_t)out->conv.data % (uintptr_t)out->conv.row_bytes == 0;
     DF_REQUIRE(!weights->a_log.data != !weights->negative_exp_a_log.data,
                "weights: give exactly one of a_log and negative_exp_a_log");
     out->decay_is_a_log = weights->a_log.data != NULL;

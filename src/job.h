@@ -14,6 +14,7 @@ typedef struct df_job_weights {
     df_tensor decay, dt_bias, norm;
     float norm_eps;
     bool decay_is_a_log, norm_adds_one, gate_is_silu;
+    bool conv_is_aligned; /* to the size of a row */
 } df_job_weights;
 
 enum { DF_COMMIT_WHOLE = -1 };

@@ -145,7 +145,7 @@ typedef struct df_stop {
 DF_INLINE df_stop df_stop_at(DF_LOCAL const df_job_batch *batch, df_sequence sequence,
                              int32_t index) {
     df_stop stop = {sequence.commit, sequence.slot};
-    if (index < sequence.end_checkpoint) {
+    if (batch->checkpoints > 0 && index < sequence.end_checkpoint) {
         stop.tokens = batch->checkpoint_rows[index] - sequence.begin + 1;
         stop.slot = batch->checkpoint_slots[index];
     }
@@ -173,7 +173,7 @@ DF_INLINE df_stop df_next_stop(DF_LOCAL const df_job_batch *batch, df_sequence s
                                DF_LOCAL df_stop_walk *walk, int32_t limit) {
     df_stop stop = {limit, -1};
     const bool commits = walk->commit_is_ahead && sequence.commit <= limit;
-    if (walk->checkpoint < sequence.end_checkpoint) {
+    if (batch->checkpoints > 0 && walk->checkpoint < sequence.end_checkpoint) {
         const df_stop checkpoint = df_stop_at(batch, sequence, walk->checkpoint);
         if (checkpoint.tokens <= (commits ? sequence.commit : limit)) {
             walk->checkpoint++;

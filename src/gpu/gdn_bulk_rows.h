@@ -1,5 +1,6 @@
-// A warp's 8 rows of a state, moved through shared memory by the copy engine. Ordinary loads and
-// stores of that size hold up every access behind them, which a small batch cannot afford.
+// Rows of a state, moved through shared memory by the copy engine. Ordinary loads and stores of
+// that size hold up every access behind them, and need their registers while they wait. This is for
+// packed [V][K] states; any other goes directly.
 #pragma once
 
 #include "gpu/gdn_geometry.h"
@@ -7,95 +8,138 @@
 
 namespace df {
 
-// For packed [V][K] states; any other goes directly.
-template <int CHUNKS> struct BulkRows {
+// Rows lie in pieces of 4. A gap after every other piece, from the first on, puts the next in other
+// banks. The first gap of a copy holds its mailbox.
+struct Pieces {
+    DF_SHARED float *first;
+    int key_size;
+
+    DF_KERNEL_FN int floats() const DF_LOCAL { return kWarpRows / 2 * key_size; }
+    DF_KERNEL_FN int pair_floats() const DF_LOCAL { return 2 * floats() + DF_BULK_GAP; }
+    DF_KERNEL_FN DF_SHARED float *mailbox() const DF_LOCAL { return first + floats(); }
+
+    DF_KERNEL_FN Pieces from_row(int row) const DF_LOCAL {
+        return {first + offset32(row / kWarpRows, pair_floats()), key_size};
+    }
+
+    // By one thread.
+    template <bool LOADS>
+    DF_KERNEL_FN void start_copy(DF_GLOBAL float *global, int rows) const DF_LOCAL {
+        if (LOADS) {
+            expect_mail(mailbox(), rows * key_size * 4);
+        } else {
+            publish_to_bulk_copies();
+        }
+        DF_SHARED float *place = first;
+        DF_NO_UNROLL
+        for (int row = 0; row <= rows; row += kWarpRows) {
+            const int count = row == 0 || row == rows ? floats() : 2 * floats();
+            if (LOADS) {
+                start_bulk_load(place, global, count * 4, mailbox());
+            } else {
+                start_bulk_store(global, place, count * 4);
+            }
+            global += count;
+            place += count + DF_BULK_GAP;
+        }
+    }
+
+    DF_KERNEL_FN DF_SHARED float *lane_quads(int lane) const DF_LOCAL {
+        return first + row_of(lane) / 4 * (floats() + DF_BULK_GAP) + row_of(lane) % 4 * key_size +
+               4 * part_of(lane);
+    }
+};
+
+// One warp's view of the `count` rows from `row` on, which one copy moves.
+struct BulkRows {
     DF_LOCAL const df_job &job;
     DF_LOCAL const df_window_geometry &geometry;
-    DF_SHARED float *shared;
-    int head, row; // the warp's first
-    int warp, lane;
+    Pieces pieces;
+    int head, row, count;
+    int own_row; // the warp's first, counted from `row`
+    int lane;
+    DF_SHARED float *quads; // the lane's
 
-    // The warp's place is rows 0 to 3, a gap that puts the others in other banks, and rows 4 to 7.
-    // The gap holds the mailbox.
-    DF_KERNEL_FN int half_floats() const DF_LOCAL { return kWarpRows / 2 * job.key_size; }
-
-    DF_KERNEL_FN DF_SHARED float *place(int second_half) const DF_LOCAL {
-        return shared + geometry.bulk_at + warp * (2 * half_floats() + DF_BULK_GAP) +
-               second_half * (half_floats() + DF_BULK_GAP);
+    // For the rare direct moves, whose addresses must not be worked out ahead of the branch.
+    DF_KERNEL_FN StoredRows pooled() const DF_LOCAL {
+        return pooled_rows(job, geometry.states_are_aligned, head, row + own_row, kept(lane));
     }
 
-    DF_KERNEL_FN DF_SHARED float *mailbox() const DF_LOCAL { return place(0) + half_floats(); }
-
-    DF_KERNEL_FN DF_SHARED float *own_quads() const DF_LOCAL {
-        return place(row_of(lane) / 4) + row_of(lane) % 4 * job.key_size + 4 * part_of(lane);
+    DF_KERNEL_FN bool loads_in_bulk(df_sequence sequence) const DF_LOCAL {
+        return geometry.has_bulk_rows && !sequence.fresh;
     }
 
-    // With fewer rows in the block, the last warps have none.
-    DF_KERNEL_FN bool is_in_use() const DF_LOCAL {
-        return geometry.has_bulk_rows && warp * kWarpRows < geometry.block_rows;
-    }
+    // The next three are by one warp.
 
     DF_KERNEL_FN void open() const DF_LOCAL {
-        if (is_in_use() && lane == 0) {
-            open_mailbox(mailbox());
-            expect_mail(mailbox(), 2 * half_floats() * 4);
+        if (geometry.has_bulk_rows && is_elected()) {
+            open_mailbox(pieces.mailbox());
         }
+        warp_barrier();
     }
 
     DF_KERNEL_FN void start_load(df_sequence sequence) const DF_LOCAL {
-        const bool starts = is_in_use() && !sequence.fresh && lane == 0;
-        DF_GLOBAL const float *from =
-            df_initial_state_of(&job, sequence.slot, head) + offset32(row, job.key_size);
-        start_bulk_load_if(starts, place(0), from, half_floats() * 4, mailbox());
-        start_bulk_load_if(starts, place(1), from + half_floats(), half_floats() * 4, mailbox());
+        if (loads_in_bulk(sequence) && is_elected()) {
+            pieces.start_copy<true>(df_initial_state_of(&job, sequence.slot, head) +
+                                        offset32(row, job.key_size),
+                                    count);
+        }
     }
 
-    DF_KERNEL_FN void load(df_sequence sequence, DF_LOCAL State<CHUNKS, 1> &state) const DF_LOCAL {
-        if (DF_RARELY(!geometry.has_bulk_rows || sequence.fresh)) {
-            const StoredRows pooled =
-                pooled_rows(job, geometry.states_are_aligned, head, row, lane);
-            state.load(in_initial_slot(job, pooled, sequence.slot), job.key_size, sequence.fresh);
-            return;
+    // `earlier` counts the loads before this one.
+    DF_KERNEL_FN void wait_for_load(df_sequence sequence, int earlier) const DF_LOCAL {
+        if (loads_in_bulk(sequence)) {
+            wait_for_phase(pieces.mailbox(), earlier & 1);
         }
+    }
+
+    template <int CHUNKS, int ROWS>
+    DF_KERNEL_FN void read(DF_LOCAL State<CHUNKS, ROWS> &state) const DF_LOCAL {
         state.clear();
-        warp_barrier();
-        wait_for_mail(mailbox());
         DF_UNROLL
-        for (int c = 0; c < CHUNKS; c++) {
-            if (16 * c < job.key_size) {
-                load_quad(own_quads() + 16 * c, state.s[0][c]);
+        for (int r = 0; r < ROWS; r++) {
+            DF_UNROLL
+            for (int c = 0; c < CHUNKS; c++) {
+                if (16 * c < job.key_size) {
+                    load_quad(quads + r * pieces.pair_floats() + 16 * c, state.s[r][c]);
+                }
             }
         }
     }
 
+    template <class State>
+    DF_KERNEL_FN void load_directly(df_sequence sequence, DF_LOCAL State &state) const DF_LOCAL {
+        state.load(in_initial_slot(job, pooled(), sequence.slot), job.key_size, sequence.fresh);
+    }
+
+    // Without checkpoints there is one store at most, so it can wait in shared memory.
+    DF_KERNEL_FN bool stores_in_bulk() const DF_LOCAL {
+        return geometry.has_bulk_rows && job.batch.checkpoints == 0;
+    }
+
+    template <int CHUNKS>
     DF_KERNEL_FN void store(DF_LOCAL State<CHUNKS, 1> &state, int slot) const DF_LOCAL {
-        if (DF_RARELY(!geometry.has_bulk_rows)) {
-            state.store(
-                in_slot(job, pooled_rows(job, geometry.states_are_aligned, head, row, lane), slot),
-                job.key_size);
+        if (DF_RARELY(!stores_in_bulk())) {
+            state.store(in_slot(job, pooled(), slot), job.key_size);
             return;
-        }
-        if (job.batch.checkpoints > 0) {
-            close();
-            warp_barrier();
         }
         DF_UNROLL
         for (int c = 0; c < CHUNKS; c++) {
             DF_LOCAL const float *x = state.s[0][c];
             if (16 * c < job.key_size) {
-                *reinterpret_cast<DF_SHARED float4 *>(own_quads() + 16 * c) =
+                *reinterpret_cast<DF_SHARED float4 *>(quads + 16 * c) =
                     make_float4(x[0], x[1], x[2], x[3]);
             }
         }
-        publish_to_bulk_copies();
-        warp_barrier();
-        DF_GLOBAL float *to = df_state_of(&job, slot, head) + offset32(row, job.key_size);
-        start_bulk_store_if(lane == 0, to, place(0), half_floats() * 4);
-        start_bulk_store_if(lane == 0, to + half_floats(), place(1), half_floats() * 4);
     }
 
-    // Before the place is written again, or the block ends.
-    DF_KERNEL_FN void close() const DF_LOCAL { wait_for_bulk_stores_to_read(); }
+    // By one warp, after a barrier. It ends with wait_for_bulk_stores_to_read.
+    DF_KERNEL_FN void start_store(int slot) const DF_LOCAL {
+        if (stores_in_bulk() && is_elected()) {
+            pieces.start_copy<false>(df_state_of(&job, slot, head) + offset32(row, job.key_size),
+                                     count);
+        }
+    }
 };
 
 } // namespace df

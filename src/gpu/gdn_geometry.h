@@ -7,14 +7,15 @@
 enum {
     DF_WARP = 32,
     DF_WINDOW_WARPS = 8,
+    DF_MOST_SPLIT_WARPS = 14,
     DF_PROMPT_WARPS = 4, /* in a block of the prompt kernels */
     DF_SLOTS_THREADS = 512,
     DF_RUN_TOKENS = 4, /* a warp takes this many through the pre stage at once */
     DF_GATE_HEADS = DF_WARP / DF_RUN_TOKENS,
-    DF_PIECE = 128,                    /* and this many columns of v or y */
-    DF_BULK_GAP = 16,                  /* floats */
-    DF_MOST_ROWS = 256,                /* of a state */
-    DF_SPLIT_TOKENS = DF_WINDOW_WARPS, /* the longest window whose heads are split */
+    DF_PIECE = 128,     /* and this many columns of v or y */
+    DF_BULK_GAP = 16,   /* floats */
+    DF_MOST_ROWS = 256, /* of a state */
+
     DF_WINDOW_TOKENS = 16
 };
 
@@ -30,17 +31,22 @@ enum {
     X(DF_TILING_128, 8, 2)                                                                         \
     X(DF_TILING_256, 16, 1)
 
+#define DF_IS_THIN(chunks, rows) ((chunks) == 8 && (rows) == 1)
+
 #define DF_TILING_NAME(name, chunks, rows) name,
 enum { DF_FOR_EACH_TILING(DF_TILING_NAME) DF_TILINGS };
 
 /* See gdn_form.h. A tuned form is the whole layer on 128 x 128 heads, with qkv, z and y packed
- * along their rows and all of one width; or with DF_FORM_DELTA the delta rule alone, likewise. */
+ * along their rows and all of one width. The later flags are for windows. */
 enum {
     DF_FORM_ANY = 0,
     DF_FORM_16_BIT = 1,
     DF_FORM_F32 = 2,
     DF_FORM_VERIFY = 4,
-    DF_FORM_DELTA = 8, /* for windows of 16-bit tensors */
+    DF_FORM_DELTA = 8,     /* the delta rule alone */
+    DF_FORM_ANY_SIZE = 16, /* of heads */
+    DF_FORM_BF16 = 32 | DF_FORM_16_BIT,
+    DF_FORM_F16 = 64 | DF_FORM_16_BIT,
     DF_TUNED_HEAD_SIZE = 128
 };
 
@@ -50,7 +56,8 @@ typedef struct df_window_geometry {
     int32_t tokens; /* longer sequences belong to the prompt kernels */
     int32_t split_bits, block_rows;
     int32_t members;
-    int32_t run_tokens;
+    int32_t runs, run_tokens; /* of a strip, that are prepared at once */
+
     int32_t cluster; /* blocks; has every split, and every member if history moves in place */
     bool moves_history;
     bool has_multiprocessor; /* no other block shares it */

@@ -21,10 +21,9 @@ static int64_t lay_out_window(const df_job *job, df_window_geometry *geometry) {
     geometry->old_k_at = geometry->v_at + members * geometry->tokens * job->value_size;
     geometry->old_delta_at = geometry->old_k_at + pending * columns;
     geometry->bulk_at = geometry->old_delta_at + members * pending * geometry->block_rows;
-    geometry->has_bulk_rows =
-        geometry->split_bits > 0 && geometry->states_are_aligned && geometry->states_are_packed;
-    const int32_t bulk_floats =
-        geometry->block_rows * job->key_size + DF_WINDOW_WARPS * DF_BULK_GAP;
+    const int32_t warp_rows = tilings[window_tiling(job, geometry)].warp_rows;
+    const int32_t bulk_rows = df_min(members * geometry->block_rows, DF_WINDOW_WARPS * warp_rows);
+    const int32_t bulk_floats = bulk_rows * job->key_size + bulk_rows / 8 * DF_BULK_GAP;
     geometry->mailbox_at = geometry->bulk_at + (geometry->has_bulk_rows ? bulk_floats : 0);
     geometry->gates_at = geometry->mailbox_at + 2;
     geometry->old_decay_at = geometry->gates_at + 2 * members * geometry->tokens;
@@ -79,26 +78,52 @@ static void share_out_heads(const df_gpu *gpu, const df_job *job, df_window_geom
         geometry->members--;
     }
     geometry->cluster = geometry->moves_history ? df_ceil_div(job->group, geometry->members) : 1;
-    if (gpu->has_clusters && geometry->members == 1 && geometry->tokens <= DF_SPLIT_TOKENS &&
+    if (gpu->has_clusters && geometry->members == 1 &&
         job->key_size <= tilings[DF_TILING_128_THIN].columns) {
         split_heads(gpu, job, geometry);
     }
 }
 
+static bool has_tuned_heads(const df_job *job) {
+    return job->key_size == DF_TUNED_HEAD_SIZE && job->value_size == DF_TUNED_HEAD_SIZE;
+}
+
 static int32_t delta_window_form(const df_job *job) {
-    bool fits = job->key_size == DF_TUNED_HEAD_SIZE && job->value_size == DF_TUNED_HEAD_SIZE &&
-                job->batch.checkpoints == 0 && is_packed_as(job->output, 2);
+    bool fits = has_tuned_heads(job) && job->batch.checkpoints == 0 && is_packed_as(job->output, 2);
     for (int32_t input = DF_Q; input <= DF_V; input++) {
         fits &= is_packed_as(job->inputs[input], 2);
     }
     return fits ? DF_FORM_16_BIT | DF_FORM_DELTA : DF_FORM_ANY;
 }
 
+static bool has_short_strides(df_tensor tensor) {
+    return (uint64_t)(tensor.row_bytes | tensor.column_bytes) <= UINT32_MAX;
+}
+
+static int32_t layer_window_form(const df_job *job) {
+    const df_tensor qkv = job->inputs[DF_Q];
+    const int32_t bytes = df_type_bytes(qkv.type);
+    if (!(job->weights.conv_is_aligned && is_packed_as(qkv, bytes) && is_packed_as(job->z, bytes) &&
+          is_packed_as(job->output, bytes) && has_short_strides(qkv) && has_short_strides(job->z) &&
+          has_short_strides(job->output) && has_short_strides(job->histories.rows))) {
+        return DF_FORM_ANY;
+    }
+    const bool is_tuned =
+        has_tuned_heads(job) && job->z.type == qkv.type && job->output.type == qkv.type;
+    if (qkv.type == DF_TYPE_F32) {
+        return is_tuned ? DF_FORM_F32 : DF_FORM_ANY;
+    }
+    if (!is_tuned) {
+        return DF_FORM_16_BIT | DF_FORM_ANY_SIZE;
+    }
+    return qkv.type == DF_TYPE_BF16 ? DF_FORM_BF16 : DF_FORM_F16;
+}
+
 static int32_t window_form(const df_job *job) {
     if (!job->has_pre) {
         return delta_window_form(job);
     }
-    const int32_t form = form_of(job);
+    const int32_t form = layer_window_form(job);
     if (form != DF_FORM_ANY && job->journal.verifies) {
         return form | DF_FORM_VERIFY;
     }
@@ -107,16 +132,38 @@ static int32_t window_form(const df_job *job) {
     return is_plain ? form : DF_FORM_ANY;
 }
 
-/* Whether each block should have a multiprocessor to itself. */
-static bool runs_best_alone(const df_gpu *gpu, const df_job *job,
-                            const df_window_geometry *geometry, int32_t blocks) {
+static int32_t blocks_a_key_head(const df_job *job, const df_window_geometry *geometry) {
+    return df_ceil_div(job->group, geometry->members) << geometry->split_bits;
+}
+
+/* What a block gets, given how many share a multiprocessor. Returns its warps. */
+static int32_t equip_blocks(const df_gpu *gpu, const df_job *job, df_window_geometry *geometry) {
+    const int32_t blocks = blocks_a_key_head(job, geometry) * job->key_heads * job->batch.sequences;
     /* A large cluster needs all its multiprocessors free in one part of the chip. */
-    const int32_t places =
-        geometry->cluster > 2 ? gpu->multiprocessors * 3 / 4 : gpu->multiprocessors;
+    const bool all_fit_alone =
+        blocks <= (geometry->cluster > 2 ? gpu->multiprocessors * 3 / 4 : gpu->multiprocessors);
     /* Memory serves a large decode's reads and writes better with fewer blocks in flight. */
     const bool decodes = geometry->members > 1 &&
                          (!job->has_pre || (geometry->moves_history && geometry->tokens == 1));
-    return gpu->starts_early && (blocks <= places || decodes);
+    geometry->has_multiprocessor = gpu->starts_early && (all_fit_alone || decodes);
+
+    /* Over several waves of large heads, two blocks that load directly do better. */
+    const bool overlaps_itself = geometry->split_bits > 0 || geometry->members == 1 ||
+                                 all_fit_alone || decodes || !has_tuned_heads(job);
+    geometry->has_bulk_rows = gpu->has_clusters && geometry->states_are_aligned &&
+                              geometry->states_are_packed && overlaps_itself;
+    if (lay_out_window(job, geometry) > gpu->shared_bytes) {
+        geometry->has_bulk_rows = false;
+    }
+
+    const int32_t warps = geometry->split_bits > 0 && geometry->tokens > 2 && all_fit_alone
+                              ? DF_MOST_SPLIT_WARPS
+                              : DF_WINDOW_WARPS;
+    /* The shortest runs that give no warp two, and leave some free for the gates. */
+    geometry->runs = df_max((warps - 1) / (DF_V + geometry->members), 1);
+    const int32_t run_tokens = df_ceil_div(geometry->tokens, geometry->runs);
+    geometry->run_tokens = run_tokens <= 2 ? run_tokens : DF_WINDOW_RUN_TOKENS(job->key_size);
+    return warps;
 }
 
 static df_status launch_window(const df_gpu *gpu, const df_job *job) {
@@ -136,25 +183,20 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
         geometry.moves_history = false;
         share_out_heads(gpu, job, &geometry);
     }
+    const int32_t warps = equip_blocks(gpu, job, &geometry);
     int32_t shared_bytes = (int32_t)lay_out_window(job, &geometry);
-    /* The shortest runs that give no warp two, and leave the last ones free for the gates. */
-    const int32_t runs = df_max((DF_WINDOW_WARPS - 1) / (DF_V + geometry.members), 1);
-    const int32_t run_tokens = df_ceil_div(geometry.tokens, runs);
-    geometry.run_tokens = run_tokens <= 2 ? run_tokens : DF_WINDOW_RUN_TOKENS(job->key_size);
-    const int32_t blocks = df_ceil_div(job->group, geometry.members) << geometry.split_bits;
-    geometry.has_multiprocessor =
-        runs_best_alone(gpu, job, &geometry, blocks * job->key_heads * batch->sequences);
     if (geometry.has_multiprocessor) {
         shared_bytes = without_company(gpu, shared_bytes);
     }
-    DF_TRY(enqueue(gpu, (df_gdn_launch){DF_KERNEL_WINDOW,
-                                        window_tiling(job, &geometry),
-                                        window_form(job),
-                                        {blocks, job->key_heads, batch->sequences},
-                                        DF_WINDOW_WARPS * DF_WARP,
-                                        shared_bytes,
-                                        geometry.cluster,
-                                        {job, &geometry}}));
+    DF_TRY(enqueue(
+        gpu, (df_gdn_launch){DF_KERNEL_WINDOW,
+                             window_tiling(job, &geometry),
+                             window_form(job),
+                             {blocks_a_key_head(job, &geometry), job->key_heads, batch->sequences},
+                             warps * DF_WARP,
+                             shared_bytes,
+                             geometry.cluster,
+                             {job, &geometry}}));
     return moves_history == geometry.moves_history
                ? DF_OK
                : df_gpu_store_histories(gpu, job, 1, geometry.tokens);

@@ -123,14 +123,43 @@ DF_KERNEL_FN void fetch_rows_before(RawViews views, int token, int lane,
 }
 
 template <int N>
-DF_KERNEL_FN void fetch_taps(int type, RawViews views, int lane,
+DF_KERNEL_FN void fetch_taps(int bytes, bool aligned, RawViews views, int lane,
                              DF_LOCAL uint32_t (&taps)[N * DF_TAPS]) {
     DF_UNROLL
-    for (int i = 0; i < N * DF_TAPS; i++) {
-        const int channel = i / DF_TAPS * 32;
-        const int bytes = df_type_bytes(type);
-        load_bits_if(lane + channel < views.size,
-                     views.taps + offset32(channel * DF_TAPS + i % DF_TAPS, bytes), bytes, taps[i]);
+    for (int j = 0; j < N; j++) {
+        const bool is_column = lane + 32 * j < views.size;
+        DF_GLOBAL const char *from = views.taps + offset32(32 * j * DF_TAPS, bytes);
+        if (aligned) {
+            load_four_if(is_column, from, bytes, taps + offset32(j, DF_TAPS));
+        } else {
+            DF_UNROLL
+            for (int i = 0; i < DF_TAPS; i++) {
+                load_bits_if(is_column, from + offset32(i, bytes), bytes, taps[j * DF_TAPS + i]);
+            }
+        }
+    }
+}
+
+// Of the 16-bit taps that load_four_if brought.
+template <int N>
+DF_KERNEL_FN void widen_paired_taps(DF_LOCAL const uint32_t (&bits)[N], int type,
+                                    DF_LOCAL float (&taps)[N]) {
+    DF_UNROLL
+    for (int i = 0; i < N; i++) {
+        const uint32_t pair = bits[i / DF_TAPS * DF_TAPS + i % DF_TAPS / 2];
+        taps[i] = widen(i % 2 == 0 ? pair : pair >> 16, type);
+    }
+}
+
+template <int N>
+DF_KERNEL_FN void widen_taps(DF_LOCAL const df_job_weights &weights,
+                             DF_LOCAL const uint32_t (&bits)[N], DF_LOCAL float (&taps)[N]) {
+    if (!weights.conv_is_aligned || weights.conv.type == DF_TYPE_F32) {
+        widen_row(bits, weights.conv.type, taps);
+    } else if (weights.conv.type == DF_TYPE_BF16) {
+        widen_paired_taps(bits, DF_TYPE_BF16, taps);
+    } else {
+        widen_paired_taps(bits, DF_TYPE_F16, taps);
     }
 }
 
@@ -146,9 +175,9 @@ DF_KERNEL_FN void fetch_run(DF_LOCAL const df_job &job, RawViews views, Run run,
     }
     if (job.has_pre) {
         if (job.weights.conv.type == DF_TYPE_F32) {
-            fetch_taps<N>(DF_TYPE_F32, views, lane, bits.taps);
+            fetch_taps<N>(4, job.weights.conv_is_aligned, views, lane, bits.taps);
         } else {
-            fetch_taps<N>(DF_TYPE_BF16, views, lane, bits.taps);
+            fetch_taps<N>(2, job.weights.conv_is_aligned, views, lane, bits.taps);
         }
         fetch_rows_before(views, run.first, lane, bits.x);
     }
@@ -192,7 +221,7 @@ DF_KERNEL_FN void prepare_run(DF_LOCAL const df_job &job, RawViews views, Run ru
                               DF_LOCAL float (&out)[TOKENS][N]) {
     float taps[N * DF_TAPS];
     float x[DF_HISTORY_ROWS + TOKENS][N]; // token t's result replaces its oldest input
-    widen_row(bits.taps, job.weights.conv.type, taps);
+    widen_taps(job.weights, bits.taps, taps);
     DF_UNROLL
     for (int i = 0; i < DF_HISTORY_ROWS; i++) {
         widen_row(bits.x[i], raw_type(views, run.first - DF_HISTORY_ROWS + i), x[i]);
@@ -237,14 +266,33 @@ struct Gates {
     float decay, beta;
 };
 
-DF_KERNEL_FN GateBits fetch_gates(DF_LOCAL const df_job &job, int row, int head) {
-    GateBits bits = {fetch_column(df_tensor_at(job.inputs[DF_A], uint32_t(row), 0), head),
-                     fetch_column(df_tensor_at(job.inputs[DF_B], uint32_t(row), 0), head), 0, 0};
-    if (job.makes_decay) {
-        bits.decay_weight = fetch_column(job.weights.decay, head);
-        bits.dt_bias = fetch_column(job.weights.dt_bias, head);
-    }
+// One head's columns, from row 0 of the batch.
+struct GateViews {
+    df_tensor a, b, decay_weight, dt_bias;
+};
+
+DF_KERNEL_FN GateViews gate_views(DF_LOCAL const df_job &job, int head) {
+    return {lane_view(job.inputs[DF_A], 0, head, 0), lane_view(job.inputs[DF_B], 0, head, 0),
+            lane_view(job.weights.decay, 0, head, 0), lane_view(job.weights.dt_bias, 0, head, 0)};
+}
+
+// Two loads of which one is skipped, since a branch would hold up the loads after it.
+DF_KERNEL_FN uint32_t fetch_first(df_tensor view, bool is_wanted) {
+    uint32_t bits = 0;
+    load_bits_if(is_wanted && view.type == DF_TYPE_F32, view.data, 4, bits);
+    load_bits_if(is_wanted && view.type != DF_TYPE_F32, view.data, 2, bits);
     return bits;
+}
+
+DF_KERNEL_FN GateBits fetch_gates(DF_LOCAL const df_job &job, GateViews views, int row) {
+    return {fetch_first(lane_view(views.a, row, 0, 0), true),
+            fetch_first(lane_view(views.b, row, 0, 0), true),
+            fetch_first(views.decay_weight, job.makes_decay),
+            fetch_first(views.dt_bias, job.makes_decay)};
+}
+
+DF_KERNEL_FN GateBits fetch_gates(DF_LOCAL const df_job &job, int row, int head) {
+    return fetch_gates(job, gate_views(job, head), row);
 }
 
 DF_KERNEL_FN Gates prepare_gates(DF_LOCAL const df_job &job, GateBits bits) {
@@ -267,8 +315,10 @@ template <int N>
 DF_KERNEL_FN void store_histories(DF_LOCAL const df_job &job, df_sequence sequence,
                                   StripViews strip, int lane) {
     const RawViews views = raw_views(job, strip, sequence, df_oldest_row(&job, sequence.slot));
+    const int first =
+        job.batch.checkpoints > 0 ? sequence.first_checkpoint : sequence.end_checkpoint;
     DF_NO_UNROLL
-    for (int index = sequence.first_checkpoint; index <= sequence.end_checkpoint; index++) {
+    for (int index = first; index <= sequence.end_checkpoint; index++) {
         const df_stop stop = df_stop_at(&job.batch, sequence, index);
         if (stop.tokens == 0) {
             continue;

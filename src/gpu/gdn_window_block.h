@@ -27,6 +27,15 @@ struct WindowSink {
     }
 };
 
+// What a warp's rows of one head read and write, whatever the sequence.
+struct RowPlaces {
+    StagedTokens tokens;
+    DF_SHARED float *outputs;
+    DF_SHARED const float *old_deltas;
+    DF_SHARED const float *old_decays;
+    DF_GLOBAL float *deltas; // in entry 0 of slot 0
+};
+
 template <int CHUNKS, int ROWS> struct WindowBlock {
     enum { kColumns = 16 * CHUNKS, kRunValues = CHUNKS / 2, kRowsAWarp = kWarpRows * ROWS };
 
@@ -49,12 +58,28 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         return df_value_head(&job, key_head, first_member + member);
     }
 
+    // With few rows in the block, the last warps have none of the first head's.
+    DF_KERNEL_FN bool has_rows() const DF_LOCAL { return warp * kRowsAWarp < geometry.block_rows; }
+
+    // Each part of a split head prepares all of v if that has the size of q and k, so that no warp
+    // needs bounds.
+    DF_KERNEL_FN bool takes_all_values() const DF_LOCAL { return job.value_size == kColumns; }
+    DF_KERNEL_FN int first_value() const DF_LOCAL { return takes_all_values() ? 0 : first_row; }
+
     // The block's columns of q, k, or the v of member `strip - DF_V`.
     DF_KERNEL_FN df_strip strip_of(int strip) const DF_LOCAL {
         const bool is_key = strip < DF_V;
-        return piece_of(
-            df_strip_of(&job, is_key ? strip : DF_V, is_key ? key_head : head_of(strip - DF_V)),
-            is_key ? 0 : first_row, is_key ? job.key_size : geometry.block_rows);
+        const df_strip whole =
+            df_strip_of(&job, is_key ? strip : DF_V, is_key ? key_head : head_of(strip - DF_V));
+        if (is_key || takes_all_values()) {
+            return whole;
+        }
+        return piece_of(whole, first_row, geometry.block_rows);
+    }
+
+    // Whether this block is the one that writes the strip's history.
+    DF_KERNEL_FN bool owns(int strip) const DF_LOCAL {
+        return strip < DF_V ? owns_keys : split == 0 || !takes_all_values();
     }
 
     // Shared memory
@@ -65,7 +90,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
 
     DF_KERNEL_FN DF_SHARED float *staged(int strip) const DF_LOCAL {
         return strip < DF_V ? shared + offset32(strip, geometry.k_at)
-                            : values(strip - DF_V, 0) + first_row;
+                            : values(strip - DF_V, 0) + first_value();
     }
 
     DF_KERNEL_FN DF_SHARED float *gates(int member) const DF_LOCAL {
@@ -83,70 +108,11 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         return shared + geometry.old_decay_at + offset32(member, job.journal.max_pending);
     }
 
-    // Hints
-
-    // In either layout, the block's warps and the head's splits cover the head between them.
-    DF_KERNEL_FN void prefetch_state(int slot, int member) const DF_LOCAL {
-        const int row = warp * kRowsAWarp;
-        if (geometry.states_are_packed && row < geometry.block_rows) {
-            prefetch_range(df_initial_state_of(&job, slot, head_of(member)) +
-                               (first_row + row) * job.key_size,
-                           kRowsAWarp * job.key_size * 4, lane);
-        }
-    }
-
-    DF_KERNEL_FN void prefetch_z(df_strip values, Run tokens) const DF_LOCAL {
-        DF_NO_UNROLL
-        for (int t = tokens.first; job.has_post && t < tokens.first + tokens.count; t++) {
-            prefetch_row(df_tensor_at(job.z, sequence.begin + t, values.column), values.size, lane);
-        }
-    }
-
-    DF_KERNEL_FN void prefetch_pending(int slot) const DF_LOCAL {
-        DF_GLOBAL const int32_t *cursors = df_cursors(&job, slot);
-        const df_pending guess =
-            df_pending_between(&job, peek(cursors + job.journal.applied_offset + head_of(0)),
-                               peek(cursors + DF_CURSOR_NEXT));
-        DF_NO_UNROLL
-        for (int i = 0; i < df_min(guess.count, job.journal.max_pending); i++) {
-            const df_entry entry = df_entry_at(&job, slot, guess.first + i, key_head, head_of(0));
-            prefetch_row(df_f32_tensor(entry.k, 0), job.key_size, lane);
-            prefetch_row(df_f32_tensor(entry.delta + first_row, 0), geometry.block_rows, lane);
-            prefetch(entry.decay);
-        }
-    }
-
-    // Fills the L2 cache while the kernel before may still be running. That is right whatever that
-    // kernel writes, as long as the indices read here only steer hints.
-    DF_KERNEL_FN void look_ahead() const DF_LOCAL {
-        const int slot = job.batch.slots ? peek(job.batch.slots + index) : index;
-        if (slot < 0 || slot >= job.batch.slot_count || slot == job.batch.padding_slot) {
-            return;
-        }
-        prefetch_state(slot, 0);
-        if (!job.has_pre) {
-            return;
-        }
-        if (warp < 6) {
-            const df_strip strip = strip_of(warp < 3 ? warp : warp - 3);
-            if (warp < 3) {
-                prefetch_row(df_tensor_at(job.weights.conv, strip.channel, 0), strip.size * DF_TAPS,
-                             lane);
-            }
-            DF_NO_UNROLL
-            for (int i = 0; warp >= 3 && i < job.histories.ring_rows; i++) {
-                prefetch_row(df_history_row(&job, slot, 0, i, strip.channel), strip.size, lane);
-            }
-        } else if (warp == 6) {
-            prefetch_row(job.weights.norm, job.value_size, lane);
-            prefetch(column_at(job.weights.decay, head_of(0)));
-            prefetch(column_at(job.weights.dt_bias, head_of(0)));
-        } else if (job.journal.verifies) {
-            prefetch_pending(slot);
-        }
-    }
-
     // The sequence
+
+    DF_KERNEL_FN int cursor_word() const DF_LOCAL {
+        return lane <= DF_CURSOR_OLDEST ? lane : job.journal.applied_offset + head_of(0);
+    }
 
     // Whether the block has a window to run.
     DF_KERNEL_FN bool open() DF_LOCAL {
@@ -155,9 +121,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
             return false;
         }
         if (job.journal.verifies || job.journal.cursors) {
-            const int word =
-                lane <= DF_CURSOR_OLDEST ? lane : job.journal.applied_offset + head_of(0);
-            load_bits_if(true, df_cursors(&job, sequence.slot) + word, 4, cursor);
+            load_bits_if(true, df_cursors(&job, sequence.slot) + cursor_word(), 4, cursor);
         }
         return true;
     }
@@ -218,26 +182,31 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
 
     // Starts copying every `step`-th pending entry from `first` on.
     DF_KERNEL_FN void stage_pending(int first, int step) const DF_LOCAL {
+        if (!job.journal.verifies) {
+            return;
+        }
+        const df_entry entry = first_entry(0);
+        const int head_step = head_of(1) - head_of(0);
         DF_NO_UNROLL
-        for (int member = 0; job.journal.verifies && member < members; member++) {
-            const df_entry entry = first_entry(member);
+        for (int i = first; i < pending.count; i += step) {
+            const uint32_t offset = entry_offset(pending.first + i);
+            stage_key_row<CHUNKS>(old_keys() + i * kColumns, entry.k + offset, job.key_size, lane);
+            DF_GLOBAL const float *from = entry.delta + (offset + first_row + 4 * lane);
+            DF_SHARED float *to = old_deltas(0) + i * geometry.block_rows + 4 * lane;
             DF_NO_UNROLL
-            for (int i = first; i < pending.count; i += step) {
-                const uint32_t offset = entry_offset(pending.first + i);
-                if (member == 0) {
-                    stage_key_row<CHUNKS>(old_keys() + i * kColumns, entry.k + offset, job.key_size,
-                                          lane);
-                }
+            for (int member = 0; member < members; member++) {
                 DF_UNROLL
-                for (int row = 4 * lane; row < 4 * lane + DF_MOST_ROWS; row += 4 * DF_WARP) {
-                    if (row < geometry.block_rows) {
-                        start_copy_16(old_deltas(member) + i * geometry.block_rows + row,
-                                      entry.delta + offset + first_row + row);
+                for (int row = 0; row < DF_MOST_ROWS; row += 4 * DF_WARP) {
+                    if (row + 4 * lane < geometry.block_rows && row < geometry.block_rows) {
+                        start_copy_16(to + row, from + row);
                     }
                 }
-                if (lane == 0) {
-                    start_copy_4(old_decays(member) + i, entry.decay + offset);
-                }
+                from += offset32(head_step, job.value_size);
+                to += offset32(job.journal.max_pending, geometry.block_rows);
+            }
+            DF_NO_UNROLL
+            for (int member = lane; member < members; member += DF_WARP) {
+                start_copy_4(old_decays(member) + i, entry.decay + (offset + member * head_step));
             }
         }
     }
@@ -255,8 +224,8 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
 
     // The stages
 
-    DF_KERNEL_FN Run run_from(int first) const DF_LOCAL {
-        return {first, df_min(sequence.length - first, geometry.run_tokens)};
+    DF_KERNEL_FN Run run_from(int first, int most) const DF_LOCAL {
+        return {first, df_min(sequence.length - first, most)};
     }
 
     // `to` is where the strip's first token goes.
@@ -265,7 +234,7 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
                                 DF_LOCAL const RunBits<kRunValues, TOKENS> &bits,
                                 DF_SHARED float *to) const DF_LOCAL {
         const bool is_key = views.input != DF_V;
-        const bool appends = job.journal.verifies && (owns_keys || !is_key);
+        const bool appends = job.journal.verifies && owns(views.input);
         float x[TOKENS][kRunValues];
         prepare_run(job, views, run, appends, lane, bits, x);
         const int stride = is_key ? kColumns : job.value_size;
@@ -311,38 +280,52 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         }
     }
 
-    // Replays the journal and runs the window. `row` counts from the block's first.
+    // `row` is the warp's first, counted from the block's.
+    DF_KERNEL_FN RowPlaces places_of(int member, int row) const DF_LOCAL {
+        DF_SHARED float *v = values(member, 0) + first_row + row;
+        const int spoken = State<CHUNKS, ROWS>::spoken_row(lane);
+        RowPlaces places = {{0, kept(geometry.k_at), kept(int(v - shared)),
+                             kept(int(gates(member) - shared)), job.value_size},
+                            kept_shared(v + spoken),
+                            nullptr,
+                            nullptr,
+                            nullptr};
+        if (job.journal.verifies) {
+            places.old_deltas = kept_shared(old_deltas(member) + row);
+            places.old_decays = kept_shared(old_decays(member));
+            places.deltas = kept(df_entry_at(&job, 0, 0, key_head, head_of(member)).delta +
+                                 first_row + row + spoken);
+        }
+        return places;
+    }
+
+    // Replays the journal and runs the window.
     template <bool READS_AHEAD, class Rows>
     DF_KERNEL_FN void run_rows(DF_LOCAL State<CHUNKS, ROWS> &state, DF_LOCAL const Rows &rows,
-                               int member, int row) const DF_LOCAL {
+                               RowPlaces places) const DF_LOCAL {
         DF_NO_UNROLL
         for (int i = 0; i < pending.count; i++) {
-            state.replay(old_keys() + i * kColumns,
-                         old_deltas(member) + i * geometry.block_rows + row, old_decays(member)[i],
-                         lane);
+            state.replay(old_keys() + i * kColumns, places.old_deltas + i * geometry.block_rows,
+                         places.old_decays[i], lane);
         }
         if (writes_back()) {
             rows.store(state, sequence.slot);
         }
-        DF_SHARED float *v = values(member, 0) + first_row + row;
-        const int spoken = State<CHUNKS, ROWS>::spoken_row(lane);
-        WindowSink sink = {v + spoken,  job.value_size,       job.journal.verifies,    nullptr,
-                           new_entry(), job.journal.capacity, job.journal.entry_stride};
+        WindowSink sink = {places.outputs, job.value_size,       job.journal.verifies,    nullptr,
+                           new_entry(),    job.journal.capacity, job.journal.entry_stride};
         if (job.journal.verifies) {
-            sink.deltas = kept(first_entry(member).delta + first_row + row + spoken);
+            sink.deltas = kept(places.deltas + uint32_t(sequence.slot) * job.journal.slot_stride);
         }
-        const StagedTokens tokens = {0, geometry.k_at, int(v - shared), int(gates(member) - shared),
-                                     job.value_size};
         df_stop_walk walk = {sequence.first_checkpoint, sequence.commit > 0};
-        state.template advance_through_stops<READS_AHEAD>(job, sequence, walk, rows, shared, tokens,
-                                                          0, sequence.length, lane, sink);
+        state.template advance_through_stops<READS_AHEAD>(
+            job, sequence, walk, rows, shared, places.tokens, 0, sequence.length, lane, sink);
     }
 
-    // `first` is the views' first column within the head.
+    // `outputs` is at the lane's column of the head, and `first` is the views' first column there.
     template <int N>
-    DF_KERNEL_FN void finish_token(OutputViews views, PostFactors<N> factors, int member, int t,
+    DF_KERNEL_FN void finish_token(OutputViews views, PostFactors<N> factors,
+                                   DF_SHARED const float *outputs, int t,
                                    int first) const DF_LOCAL {
-        DF_SHARED const float *outputs = values(member, t) + lane;
         float squares = 0;
         DF_UNROLL
         for (int j = 0; j < DF_MOST_ROWS / DF_WARP; j++) {

@@ -11,6 +11,9 @@ namespace {
 
 Kernel &kernel_of(const df_gdn_launch &request) {
     if (request.kernel == DF_KERNEL_WINDOW) {
+        if (request.form & DF_FORM_ANY_SIZE) {
+            return any_size_window_kernel(request.variant, request.form);
+        }
         return request.form == DF_FORM_ANY ? window_kernel(request.variant)
                                            : tuned_window_kernel(request.variant, request.form);
     }

@@ -21,6 +21,7 @@ DF_KERNEL_FN float *dynamic_shared() {
 
 // Each file finds the kernels that it has.
 Kernel &window_kernel(int tiling);
+Kernel &any_size_window_kernel(int tiling, int form);
 Kernel &tuned_window_kernel(int tiling, int form);
 Kernel &scan_kernel(int variant);
 Kernel &stages_kernel(bool is_wide, int form);

@@ -8,10 +8,22 @@
 
 namespace df {
 
-// Two blocks on a multiprocessor let one load while the other computes.
+// Two blocks on a multiprocessor let one load while the other computes, and small heads need three.
+// A block of the thin tiling may have the warps of two instead.
+constexpr int window_threads(int chunks, int rows) noexcept {
+    return (DF_IS_THIN(chunks, rows) ? 2 : 1) * DF_WINDOW_WARPS * DF_WARP;
+}
+
+constexpr int window_blocks(int chunks, int rows, int form) noexcept {
+    if (DF_IS_THIN(chunks, rows) || form == DF_FORM_ANY || chunks > 8) {
+        return 1;
+    }
+    return chunks < 8 ? 3 : 2;
+}
+
 template <int CHUNKS, int ROWS, int FORM>
 static __global__
-__launch_bounds__(DF_WINDOW_WARPS *DF_WARP, FORM == DF_FORM_ANY ? 1 : 2) void window(
+__launch_bounds__(window_threads(CHUNKS, ROWS), window_blocks(CHUNKS, ROWS, FORM)) void window(
     const __grid_constant__ df_job given_job,
     const __grid_constant__ df_window_geometry given_geometry) {
     df_job job = job_in_form<FORM>(given_job);
@@ -22,7 +34,7 @@ __launch_bounds__(DF_WINDOW_WARPS *DF_WARP, FORM == DF_FORM_ANY ? 1 : 2) void wi
 
 // With one head a block and a window of 8.
 constexpr int window_shared_bytes(int chunks, int rows, int form) noexcept {
-    const int bulk_rows = chunks == 8 && rows == 1 ? 65 * 128 : 0;
+    const int bulk_rows = DF_IS_THIN(chunks, rows) ? 65 * 128 : 0;
     return 4 * (bulk_rows + 8 * (32 * chunks + 128 + 2) + 2 +
                 (form & DF_FORM_VERIFY ? 15 * (2 * 128 + 1) : 0));
 }

@@ -102,6 +102,11 @@ DF_KERNEL_FN uint32_t shared_offset(const void *shared) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
+DF_KERNEL_FN float *kept_shared(float *shared) {
+    const auto offset = static_cast<uint32_t>(kept(static_cast<int>(shared_offset(shared))));
+    return static_cast<float *>(__cvta_shared_to_generic(offset));
+}
+
 // Accesses with no branch. A branch on the lane is slow in itself, and inside a loop it makes the
 // compiler guard each of the loop's shuffles, across which nothing is scheduled.
 #define DF_PTX_IF(instruction) "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p " instruction "; }"
@@ -113,6 +118,21 @@ DF_KERNEL_FN void load_bits_if(bool condition, const void *global, int bytes, ui
         asm volatile(DF_PTX_IF("ld.global.u32 %0, [%1]") : "+r"(bits) : "l"(global), "r"(flag));
     } else {
         asm volatile(DF_PTX_IF("ld.global.u16 %0, [%1]") : "+r"(bits) : "l"(global), "r"(flag));
+    }
+}
+
+// Four elements of `bytes` each, aligned together. Those of 2 bytes come in pairs, in two words.
+DF_KERNEL_FN void load_four_if(bool condition, const void *global, int bytes, uint32_t *words) {
+    const int flag = condition ? 1 : 0;
+    if (bytes == 4) {
+        asm volatile(
+            "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+            : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+            : "l"(global), "r"(flag));
+    } else {
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
+                     : "+r"(words[0]), "+r"(words[1])
+                     : "l"(global), "r"(flag));
     }
 }
 
@@ -189,6 +209,15 @@ DF_KERNEL_FN int32_t peek(const int32_t *global) { return __ldcg(global); }
 #else
 #define DF_SM90_PTX(...)
 #endif
+
+// True in one lane of a whole warp, always the same. Bulk copies under any other condition on the
+// lane are compiled as loops.
+DF_KERNEL_FN bool is_elected() {
+    uint32_t elected = 0;
+    DF_SM90_PTX("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                : "=r"(elected));
+    return elected != 0;
+}
 
 // Nothing but prefetch and peek may touch global memory before this.
 DF_KERNEL_FN void wait_for_earlier_kernels() {
@@ -274,6 +303,11 @@ DF_KERNEL_FN void wait_for_mail(float *mailbox) {
                  : "memory");
 }
 
+// For what this block itself has asked for, which leaves its L1 cache valid.
+DF_KERNEL_FN void wait_for_phase(void *barrier, int parity) {
+    asm volatile(DF_PTX_WAIT_FOR_PHASE("")::"r"(shared_offset(barrier)), "r"(parity) : "memory");
+}
+
 // On sm_120 a copy to the cluster's space becomes a slow call. The block's own needs CUDA 12.8.
 #if __CUDA_ARCH__ >= 1000
 #define DF_BULK_LOAD "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
@@ -282,29 +316,26 @@ DF_KERNEL_FN void wait_for_mail(float *mailbox) {
 #endif
 
 // Bulk copies, of aligned multiples of 16 bytes. A load is counted by a mailbox of this block.
-DF_KERNEL_FN void start_bulk_load_if([[maybe_unused]] bool condition, [[maybe_unused]] void *shared,
-                                     [[maybe_unused]] const void *global,
-                                     [[maybe_unused]] int bytes, [[maybe_unused]] void *mailbox) {
-    DF_SM90_PTX(DF_PTX_IF(DF_BULK_LOAD " [%0], [%1], %3, [%4]")::"r"(shared_offset(shared)),
-                "l"(global), "r"(condition ? 1 : 0), "r"(bytes), "r"(shared_offset(mailbox))
+DF_KERNEL_FN void start_bulk_load([[maybe_unused]] void *shared,
+                                  [[maybe_unused]] const void *global, [[maybe_unused]] int bytes,
+                                  [[maybe_unused]] void *mailbox) {
+    DF_SM90_PTX(DF_BULK_LOAD " [%0], [%1], %2, [%3];" ::"r"(shared_offset(shared)), "l"(global),
+                "r"(bytes), "r"(shared_offset(mailbox))
                 : "memory");
 }
 
-// By each thread that has written what a bulk store will read, before they meet.
+// Between the writes that a bulk store will read, and its start.
 DF_KERNEL_FN void publish_to_bulk_copies() {
     DF_SM90_PTX("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-DF_KERNEL_FN void start_bulk_store_if([[maybe_unused]] bool condition,
-                                      [[maybe_unused]] float *global,
-                                      [[maybe_unused]] const float *shared,
-                                      [[maybe_unused]] int bytes) {
-    DF_SM90_PTX(
-        DF_PTX_IF(
-            "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %3") "cp.async.bulk.commit_"
-                                                                          "group;" ::"l"(global),
-        "r"(shared_offset(shared)), "r"(condition ? 1 : 0), "r"(bytes)
-        : "memory");
+DF_KERNEL_FN void start_bulk_store([[maybe_unused]] float *global,
+                                   [[maybe_unused]] const float *shared,
+                                   [[maybe_unused]] int bytes) {
+    DF_SM90_PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+                "cp.async.bulk.commit_group;" ::"l"(global),
+                "r"(shared_offset(shared)), "r"(bytes)
+                : "memory");
 }
 
 DF_KERNEL_FN void wait_for_bulk_stores_to_read() {

@@ -62,6 +62,7 @@ DF_KERNEL_FN uint32_t f16_pair_from_f32(float low, float high) {
 
 template <class T> DF_KERNEL_FN device T *kept(device T *address) { return address; }
 DF_KERNEL_FN int kept(int x) { return x; }
+DF_KERNEL_FN threadgroup float *kept_shared(threadgroup float *address) { return address; }
 
 // A warp is a simdgroup, which has 32 lanes on every Apple GPU.
 
@@ -98,6 +99,13 @@ DF_KERNEL_FN void load_bits_if(bool condition, device const void *from, int byte
     }
 }
 
+DF_KERNEL_FN void load_four_if(bool condition, device const void *from, int bytes,
+                               thread uint32_t *words) {
+    for (int i = 0; condition && i < bytes; i++) {
+        words[i] = static_cast<device const uint32_t *>(from)[i];
+    }
+}
+
 DF_KERNEL_FN void store_bits_if(bool condition, device void *to, int bytes, uint32_t bits) {
     if (condition && bytes == 4) {
         *static_cast<device uint32_t *>(to) = bits;
@@ -131,6 +139,7 @@ DF_KERNEL_FN void wait_for_copies() {}
 DF_KERNEL_FN void prefetch(device const void *) {}
 DF_KERNEL_FN void prefetch_range(device const void *, int, int) {}
 DF_KERNEL_FN int32_t peek(device const int32_t *word) { return *word; }
+DF_KERNEL_FN bool is_elected() { return false; }
 DF_KERNEL_FN void wait_for_earlier_kernels() {}
 DF_KERNEL_FN void wait_after_setup() {}
 DF_KERNEL_FN void let_later_kernels_start() {}
@@ -141,10 +150,11 @@ DF_KERNEL_FN void open_mailbox(threadgroup float *) {}
 DF_KERNEL_FN void expect_mail(threadgroup float *, int) {}
 DF_KERNEL_FN void send_to_block_if(bool, threadgroup const float *, threadgroup float *, int) {}
 DF_KERNEL_FN void wait_for_mail(threadgroup float *) {}
-DF_KERNEL_FN void start_bulk_load_if(bool, threadgroup float *, device const float *, int,
-                                     threadgroup float *) {}
+DF_KERNEL_FN void wait_for_phase(threadgroup float *, int) {}
+DF_KERNEL_FN void start_bulk_load(threadgroup float *, device const float *, int,
+                                  threadgroup float *) {}
 DF_KERNEL_FN void publish_to_bulk_copies() {}
-DF_KERNEL_FN void start_bulk_store_if(bool, device float *, threadgroup const float *, int) {}
+DF_KERNEL_FN void start_bulk_store(device float *, threadgroup const float *, int) {}
 DF_KERNEL_FN void wait_for_bulk_stores_to_read() {}
 
 } // namespace df

@@ -17,9 +17,7 @@ class Barrier {
     }
 
     // Waits for the end of phase number `phase`, which must be the current one or the one before.
-    DF_KERNEL_FN void wait(uint32_t phase) {
-        asm volatile(DF_PTX_WAIT_FOR_PHASE("")::"r"(address()), "r"(phase % 2) : "memory");
-    }
+    DF_KERNEL_FN void wait(uint32_t phase) { wait_for_phase(this, phase % 2); }
 
     // Arrives once this thread's earlier start_copy_16 calls are complete.
     DF_KERNEL_FN void arrive_after_copies() {
@@ -31,7 +29,7 @@ class Barrier {
     DF_KERNEL_FN void arrive_expecting(int bytes) { expect_mail(this, bytes); }
 
     DF_KERNEL_FN void start_bulk_copy(void *shared, const void *global, int bytes) {
-        start_bulk_load_if(true, shared, global, bytes, this);
+        start_bulk_load(shared, global, bytes, this);
     }
 
     // The next two reach other blocks of a cluster, at the same addresses as in this one.
