@@ -156,8 +156,9 @@ template <int COLUMNS, int SLABS> struct ScanBlock {
             if (lane == 0) {
                 expect_mail(header()->mailbox, floats * int(sizeof(float)));
             }
-            start_bulk_load_if(lane == 0 && floats > 0, to, from, floats * int(sizeof(float)),
-                               header()->mailbox);
+            if (floats > 0 && is_elected()) {
+                start_bulk_load(to, from, floats * int(sizeof(float)), header()->mailbox);
+            }
             return;
         }
         for (int at = 4 * lane; at < floats; at += 4 * DF_WARP) {
