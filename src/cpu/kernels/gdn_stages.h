@@ -109,8 +109,12 @@ static void convolve(const df_job *job, const token_span *span, df_strip strip,
                                         vf_load(taps->tap[2] + c), vf_load(taps->tap[3] + c),
                                         vf_load(x[0] + c), vf_load(x[1] + c), vf_load(x[2] + c),
                                         vf_load(x[3] + c));
-            vf_store(out + (int64_t)t * size + c, vf_silu(sum));
+            vf_store(out + (int64_t)t * size + c, sum);
         }
+    }
+    /* Apart from the loop above, more of its long chains run at once. */
+    for (float *sum = out; sum < out + (int64_t)span->count * size; sum += VF_LANES) {
+        vf_store(sum, vf_silu(vf_load(sum)));
     }
 }
 
