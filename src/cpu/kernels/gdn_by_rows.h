@@ -7,9 +7,24 @@
 
 enum { MOST_ROWS_AT_ONCE = 4 };
 
-/* As many as leave the sums and deltas in registers. */
+/* As many as leave the sums and deltas in registers. With few registers, two rows share their loads
+ * of q and k, except in the sweeps that memory bounds, which are faster one row after another. */
 DF_INLINE int32_t rows_at_once(const int kind) {
-    return VF_REGISTERS >= 32 || kind == SWEEP_LOOKS_AHEAD ? MOST_ROWS_AT_ONCE : 1;
+    if (VF_REGISTERS >= 32 || kind == SWEEP_LOOKS_AHEAD) {
+        return MOST_ROWS_AT_ONCE;
+    }
+    return kind == SWEEP_FULL || kind == SWEEP_TRIAL ? 2 : 1;
+}
+
+DF_INLINE vf load_for_rows(const int32_t n, const float *p) {
+    return n > 1 ? vf_load_once(p) : vf_load(p);
+}
+
+DF_INLINE void add_products(const int32_t n, const vf *s, const float *factors, vf *sums) {
+    const vf factor = load_for_rows(n, factors);
+    for (int32_t r = 0; r < n; r++) {
+        sums[r] = vf_fma(s[r], factor, sums[r]);
+    }
 }
 
 typedef struct row_operands {
@@ -21,17 +36,18 @@ typedef struct row_operands {
 DF_INLINE void sweep_chunk(const int kind, const int32_t n, const row_operands *token,
                            state_move move, int64_t c, vf *q_sums, vf *k_sums) {
     vf s[MOST_ROWS_AT_ONCE];
+    const vf k = kind & SWEEP_UPDATES ? load_for_rows(n, token->k + c) : vf_zero();
     for (int32_t r = 0; r < n; r++) {
         s[r] = vf_load(move.from.data + r * move.from.stride + c);
         if (kind & SWEEP_UPDATES) {
-            s[r] = gdn_update(s[r], token->decay, token->delta[r], vf_load(token->k + c));
+            s[r] = gdn_update(s[r], token->decay, token->delta[r], k);
         }
     }
-    for (int32_t r = 0; kind & SWEEP_OUTPUTS && r < n; r++) {
-        q_sums[r] = vf_fma(s[r], vf_load(token->q + c), q_sums[r]);
+    if (kind & SWEEP_OUTPUTS) {
+        add_products(n, s, token->q + c, q_sums);
     }
-    for (int32_t r = 0; kind & SWEEP_LOOKS_AHEAD && r < n; r++) {
-        k_sums[r] = vf_fma(s[r], vf_load(token->next_k + c), k_sums[r]);
+    if (kind & SWEEP_LOOKS_AHEAD) {
+        add_products(n, s, token->next_k + c, k_sums);
     }
     for (int32_t r = 0; kind & SWEEP_STORES && r < n; r++) {
         vf_store(move.to.data + r * move.to.stride + c, s[r]);
