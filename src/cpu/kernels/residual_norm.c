@@ -258,6 +258,10 @@ DF_INLINE void norm_vectors(int32_t stream_format, int32_t norm_format, int32_t 
     }
 }
 
+DF_INLINE void norm_uniform(int32_t format, const df_residual_job *job, stream_rows rows) {
+    norm_vectors(format, format, format, job, rows);
+}
+
 static void norm_stream(const df_residual_job *job, int64_t token, int32_t c, float scale) {
     const df_tensor stream = df_stream_at(job, token, c, 0);
     const df_tensor norm = df_tensor_at(job->norm, 0, (int64_t)c * job->width);
@@ -265,13 +269,13 @@ static void norm_stream(const df_residual_job *job, int64_t token, int32_t c, fl
     const bool is_last = c + 1 == job->streams;
     const df_tensor upcoming = df_stream_at(job, token + is_last, is_last ? 0 : c + 1, 0);
     const stream_rows rows = {stream, norm, xn, upcoming.data, scale};
-    if (stream.type == DF_TYPE_F32 && norm.type == DF_TYPE_F32 && xn.type == DF_TYPE_F32) {
-        norm_vectors(DF_TYPE_F32, DF_TYPE_F32, DF_TYPE_F32, job, rows);
-    } else if (job->width % (2 * VF_LANES) == 0 && suits_pairs(stream) && suits_pairs(norm) &&
-               suits_pairs(xn)) {
-        norm_vectors(BF16_PAIRS, BF16_PAIRS, BF16_PAIRS, job, rows);
-    } else {
-        norm_vectors(stream.type, norm.type, xn.type, job, rows);
+    if (job->width % (2 * VF_LANES) == 0 && suits_pairs(stream) && suits_pairs(norm) &&
+        suits_pairs(xn)) {
+        norm_uniform(BF16_PAIRS, job, rows);
+    } else if (stream.type == norm.type && stream.type == xn.type) {
+        WITH_TYPE(stream.type, norm_uniform, job, rows);
+    } else { /* the casts tell the compiler that none is BF16_PAIRS */
+        norm_vectors((uint8_t)stream.type, (uint8_t)norm.type, (uint8_t)xn.type, job, rows);
     }
     const int32_t whole = whole_vectors(job->width);
     if (whole < job->width) {
