@@ -11,7 +11,7 @@ enum {
 
 typedef struct token_loop {
     const df_residual_job *job;
-    void (*kernel)(const df_residual_job *job, int64_t token);
+    void (*kernel)(const df_residual_job *job, int32_t first, int32_t end);
     int32_t tokens_an_item;
 } token_loop;
 
@@ -19,10 +19,7 @@ static void run_tokens(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const token_loop *loop = argument;
     const int32_t first = (int32_t)item * loop->tokens_an_item;
-    const int32_t end = df_min(first + loop->tokens_an_item, loop->job->tokens);
-    for (int32_t token = first; token < end; token++) {
-        loop->kernel(loop->job, token);
-    }
+    loop->kernel(loop->job, first, df_min(first + loop->tokens_an_item, loop->job->tokens));
 }
 
 static df_status for_each_token(const df_context *context, token_loop loop) {

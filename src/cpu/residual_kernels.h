@@ -9,9 +9,9 @@
 typedef struct df_residual_row_kernels {
     /* Writes one token's streams, and gives the norm's scale for each. */
     void (*write)(const df_residual_job *job, int64_t token, float *scales);
-    /* Writes, then fills that token's row of xn if the job has one. */
-    void (*norm)(const df_residual_job *job, int64_t token);
-    void (*gate)(const df_residual_job *job, int64_t token);
+    /* Writes these tokens, then fills their rows of xn if the job has one. */
+    void (*norm)(const df_residual_job *job, int32_t first, int32_t end);
+    void (*gate)(const df_residual_job *job, int32_t first, int32_t end);
 } df_residual_row_kernels;
 
 enum {

@@ -313,9 +313,11 @@ static void write_and_norm(const df_residual_job *job, int64_t token, float *sca
     }
 }
 
-static void norm_token(const df_residual_job *job, int64_t token) {
-    float scales[DF_MAX_STREAMS];
-    write_and_norm(job, token, scales);
+static void norm_tokens(const df_residual_job *job, int32_t token, int32_t end) {
+    for (; token < end; token++) {
+        float scales[DF_MAX_STREAMS];
+        write_and_norm(job, token, scales);
+    }
     end_streaming();
 }
 
@@ -341,5 +343,11 @@ static void gate_token(const df_residual_job *job, int64_t token) {
     }
 }
 
-const df_residual_row_kernels DF_THIS_ISA(df_residual_rows) = {write_and_norm, norm_token,
-                                                               gate_token};
+static void gate_tokens(const df_residual_job *job, int32_t token, int32_t end) {
+    for (; token < end; token++) {
+        gate_token(job, token);
+    }
+}
+
+const df_residual_row_kernels DF_THIS_ISA(df_residual_rows) = {write_and_norm, norm_tokens,
+                                                               gate_tokens};

@@ -114,7 +114,7 @@ static void norm(const void *argument, int64_t token, df_worker worker) {
            (size_t)part->hidden_stride * sizeof(float));
     df_residual_job job = part->job;
     job.xn = df_f32_tensor(part->xn, part->xn_stride);
-    part->rows->norm(&job, token);
+    part->rows->norm(&job, (int32_t)token, (int32_t)token + 1);
 }
 
 static void down(const void *argument, int64_t item, df_worker worker) {
