@@ -64,7 +64,7 @@ template <int N> struct Convolution {
 
     DF_KERNEL_FN void start(DF_LOCAL const df_job &job, RawViews views, int token,
                             DF_LOCAL const RunBits<N, DF_RUN_TOKENS> &bits) DF_LOCAL {
-        widen_row(bits.taps, job.weights.conv.type, taps);
+        widen_taps(job.weights, bits.taps, taps);
         DF_UNROLL
         for (int i = 0; i < DF_HISTORY_ROWS; i++) {
             widen_row(bits.x[i], raw_type(views, token - DF_HISTORY_ROWS + i), before[i]);
