@@ -7,8 +7,18 @@ enum { MAX_CLUSTER = 8 };
 
 /* ---- Windows ---- */
 
+#define TILING_SIZES(name, chunks, rows) {16 * (chunks), 8 * (rows)},
+static const struct {
+    int32_t columns, warp_rows;
+} tilings[DF_TILINGS] = {DF_FOR_EACH_TILING(TILING_SIZES)};
+
 static int32_t window_tiling(const df_job *job, const df_window_geometry *geometry) {
-    return geometry->split_bits > 0 ? DF_TILING_128_THIN : tiling_of(job, false);
+    if (geometry->split_bits > 0) {
+        return DF_TILING_128_THIN;
+    }
+    return job->key_size <= 64    ? DF_TILING_64
+           : job->key_size <= 128 ? DF_TILING_128
+                                  : DF_TILING_256;
 }
 
 /* Lays out shared memory and returns its bytes. */
@@ -41,6 +51,17 @@ int32_t df_gpu_longest_window(const df_gpu *gpu, const df_job *job) {
                : DF_WINDOW_TOKENS / 2;
 }
 
+static bool has_tuned_heads(const df_job *job) {
+    return job->key_size == DF_TUNED_HEAD_SIZE && job->value_size == DF_TUNED_HEAD_SIZE;
+}
+
+/* With nothing to prepare, many short blocks keep memory busier than a few long ones. */
+static bool only_streams(const df_gpu *gpu, const df_job *job, const df_window_geometry *geometry) {
+    return !job->has_pre && geometry->tokens == 1 && has_tuned_heads(job) &&
+           geometry->states_are_aligned &&
+           job->batch.sequences * job->key_heads > gpu->multiprocessors;
+}
+
 /* Into 4 blocks each if every block then has a multiprocessor, or else into 2 if all run at once.
  */
 static void split_heads(const df_gpu *gpu, const df_job *job, df_window_geometry *geometry) {
@@ -48,8 +69,9 @@ static void split_heads(const df_gpu *gpu, const df_job *job, df_window_geometry
     const int32_t heads = job->batch.sequences * job->value_heads;
     for (int32_t bits = 2; bits > 0; bits--) {
         const int32_t rows = job->value_size >> bits;
+        const bool all_run = heads << bits <= (bits == 1 ? 2 : 1) * gpu->multiprocessors;
         if (rows % 16 == 0 && rows <= most_rows && geometry->cluster << bits <= MAX_CLUSTER &&
-            heads << bits <= (bits == 1 ? 2 : 1) * gpu->multiprocessors) {
+            (all_run || (bits == 1 && only_streams(gpu, job, geometry)))) {
             geometry->split_bits = bits;
             geometry->block_rows = rows;
             geometry->cluster <<= bits;
@@ -68,9 +90,10 @@ static void share_out_heads(const df_gpu *gpu, const df_job *job, df_window_geom
     /* States that move a float at a time need many blocks in flight to keep memory busy. */
     const bool needs_many = !geometry->states_are_aligned &&
                             job->batch.sequences * job->key_heads > gpu->multiprocessors;
-    const int32_t wanted = heads <= 2 * gpu->multiprocessors || needs_many
-                               ? 1
-                               : df_ceil_div(job->group, df_ceil_div(job->group, 4));
+    const int32_t wanted =
+        heads <= 2 * gpu->multiprocessors || needs_many || only_streams(gpu, job, geometry)
+            ? 1
+            : df_ceil_div(job->group, df_ceil_div(job->group, 4));
     geometry->members = df_max(fewest, wanted);
     geometry->split_bits = 0;
     geometry->block_rows = job->value_size;
@@ -82,10 +105,6 @@ static void share_out_heads(const df_gpu *gpu, const df_job *job, df_window_geom
         job->key_size <= tilings[DF_TILING_128_THIN].columns) {
         split_heads(gpu, job, geometry);
     }
-}
-
-static bool has_tuned_heads(const df_job *job) {
-    return job->key_size == DF_TUNED_HEAD_SIZE && job->value_size == DF_TUNED_HEAD_SIZE;
 }
 
 static int32_t delta_window_form(const df_job *job) {
@@ -143,7 +162,7 @@ static int32_t equip_blocks(const df_gpu *gpu, const df_job *job, df_window_geom
     const bool all_fit_alone =
         blocks <= (geometry->cluster > 2 ? gpu->multiprocessors * 3 / 4 : gpu->multiprocessors);
     /* Memory serves a large decode's reads and writes better with fewer blocks in flight. */
-    const bool decodes = geometry->members > 1 &&
+    const bool decodes = geometry->members > 1 && job->key_size > 64 &&
                          (!job->has_pre || (geometry->moves_history && geometry->tokens == 1));
     geometry->has_multiprocessor = gpu->starts_early && (all_fit_alone || decodes);
 

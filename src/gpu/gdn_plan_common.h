@@ -10,19 +10,6 @@ enum { PROMPT_THREADS = DF_PROMPT_WARPS * DF_WARP };
 /* Longer sequences go to the prompt kernels, which cannot verify. */
 int32_t df_gpu_longest_window(const df_gpu *gpu, const df_job *job);
 
-#define TILING_SIZES(name, chunks, rows) {16 * (chunks), 8 * (rows)},
-static const struct {
-    int32_t columns, warp_rows;
-} tilings[DF_TILINGS] = {DF_FOR_EACH_TILING(TILING_SIZES)};
-
-/* A thin tiling does more loads for each FMA, but gives a head twice the warps. */
-static inline int32_t tiling_of(const df_job *job, bool thin) {
-    if (job->key_size <= 64) {
-        return DF_TILING_64;
-    }
-    return job->key_size > 128 ? DF_TILING_256 : thin ? DF_TILING_128_THIN : DF_TILING_128;
-}
-
 static inline bool is_quad_aligned(const df_job_states *states) {
     return (uintptr_t)states->data % 16 == 0 &&
            (states->slot_stride | states->head_stride) % 4 == 0;
