@@ -71,7 +71,10 @@ def measure(name: str, with_peer: bool) -> Row:
     longest, count = max(case.lengths), len(layers)
     ways = [False] * (longest <= LONGEST_RECURRENT) + [True] * (longest > LONGEST_WINDOW)
     peers = [[layer.peers(chunked) for layer in layers] for chunked in ways if with_peer]
-    y = layers[0]().clone()
+    torch.cuda.reset_peak_memory_stats()
+    layers[0]()
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    y = layers[0].y.clone()
     ours = rotation(layers)
     timers = {"deltafold": journal_timer(layers) if case.journal else graph_timer(ours, count)}
     if not case.journal:
@@ -86,7 +89,7 @@ def measure(name: str, with_peer: bool) -> Row:
     row: Row = {"case": name, **times}
     if peer_times:
         row |= {"FLA": min(peer_times), "speed-up": min(peer_times) / times["deltafold"]}
-    return row
+    return row | {"workspace MiB": scratch / 2**20}
 
 
 def main() -> None:

@@ -258,4 +258,10 @@ void check_cache(Check *check) {
     check_steady(check, headline_shape, 1, DEFAULT_WINDOW, 5);
     check_steady(check, headline_shape, 32, 1, 10);
     check_steady(check, headline_shape, 12, 4, 5);
+    if (!check->device->is_gpu) {
+        return;
+    }
+    check_steady(check, shape_of(1, 3, 64, 64), 90, 4, 5);
+    check_steady(check, (df_gdn_shape){2, 4, 96, 192, DF_HEADS_TILED}, 67, 4, 5);
+    check_steady(check, shape_of(1, 2, 256, 256), 133, 3, 5);
 }

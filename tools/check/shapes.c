@@ -48,8 +48,12 @@ static void check_geometries(Check *check) {
     } sizes[] = {
         {{16, 48, 128, 128, 0}, DF_BF16, 1, 3}, /* a head split over blocks */
         {{1, 3, 128, 128, 0}, DF_F32, 1, 2},
+        {{16, 48, 128, 128, 0}, DF_F16, 2, 13}, /* with too few warps for its tokens */
         {{2, 6, 128, 128, 0}, DF_F32, 45, 1},   /* several heads a block */
         {{1, 5, 128, 128, 0}, DF_BF16, 54, 2},  /* and not the same number in each */
+        {{1, 3, 64, 64, 0}, DF_BF16, 90, 1},    /* heads with fewer rows than a block's warps */
+        {{2, 4, 96, 192, DF_HEADS_TILED}, DF_F16, 67, 3}, /* or with more */
+        {{1, 4, 144, 80, 0}, DF_BF16, 67, 2},
         {{1, 16, 128, 128, 0}, DF_F16, 1, 2},   /* a group larger than a cluster */
         {{1, 288, 16, 256, 0}, DF_BF16, 1, 8},  /* and too large for shared memory */
         {{9, 36, 128, 128, 0}, DF_BF16, 1, 17}, /* a prompt with twice the rows a thread */

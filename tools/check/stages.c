@@ -35,6 +35,16 @@ static void check_long_chain(Check *check) {
     end_case(check);
 }
 
+/* More key heads than a GPU has multiprocessors, for which the delta rule alone splits heads. */
+static void check_large_decode(Check *check) {
+    enum { SEQUENCES = 70 };
+    begin_case(check, "%d sequences of one token", SEQUENCES);
+    Problem problem = random_problem(&check->random, small_shape, DF_BF16, SEQUENCES, SEQUENCES);
+    problem.batch.sequences = SEQUENCES;
+    expect_chain(check, problem, &packed_layout);
+    end_case(check);
+}
+
 /* Runs the delta rule from the problem's first states, and returns o. */
 static float *run_delta(Check *check, const Stages *stages, const Problem *problem,
                         const df_gdn_delta_args *args) {
@@ -211,6 +221,10 @@ void check_stages(Check *check) {
     if (!check->quick) {
         check_delta_options(check, small_shape, 1);
         check_long_chain(check);
+        if (!check->lean) {
+            check_large_decode(check);
+        }
+
         check_narrow_features(check, DF_F16, 33);
     }
 }
