@@ -10,7 +10,12 @@ enum { CACHE_LINE = 64, PRE_ROWS = 128, POST_HEADS = 8, SLOT_PIECE_WORDS = 1 << 
 enum { FEW_STRIPS = 16 }; /* their histories move in less time than it takes to start threads */
 
 /* Parts of heads meet for the post stage after each pass. Shorter prompts would not repay that. */
-enum { PASS_TILES = 16, PASS_TOKENS = PASS_TILES * DF_TILE_TOKENS, FEWEST_TOKENS_IN_PARTS = 64 };
+enum {
+    PASS_TILES = 16,
+    PASS_TOKENS = PASS_TILES * DF_TILE_TOKENS,
+    FEWEST_TOKENS_IN_PARTS = 64,
+    FINISH_TOKENS = 8
+};
 
 typedef struct cpu_call {
     const df_job *job;
@@ -142,30 +147,35 @@ static void run_part(const void *argument, int64_t item, df_worker worker) {
     call->kernels->run(call->job, &part, NULL, call->scratch + item * call->scratch_bytes);
 }
 
-/* An item is a tile of a head. */
+/* Tokens `first` to `end` of the pass, for the head whose parts start at `first_part`. */
+static void finish_head(const cpu_call *call, int32_t first_part, int32_t first, int32_t end) {
+    const df_job *job = call->job;
+    const df_share share = part_at(call, first_part);
+    const int32_t head = df_value_head(job, share.key_head, share.first_member);
+    end = df_min(end, share.end - share.first);
+    float o[FINISH_TOKENS][DF_MAX_HEAD_SIZE];
+    for (int32_t i = 0; first < end && i < call->parts; i++) {
+        const df_share part = part_at(call, first_part + i);
+        for (int64_t t = first; t < end; t++) {
+            memcpy(o[t - first] + part.first_row, part.part_o + t * part.rows,
+                   sizeof(float) * part.rows);
+        }
+    }
+    for (int32_t t = first; t < end; t++) {
+        call->kernels->finish(job, share.sequence.begin + share.first + t, head, o[t - first]);
+    }
+    if (job->journal.cursors && call->pass == 0 && first == 0) {
+        df_settle_stops(job, &share.sequence, head);
+    }
+}
+
+/* A few tokens of all heads, so that z and y are taken in long runs. */
 static void finish_parts(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const cpu_call *call = argument;
-    const df_job *job = call->job;
-    df_share parts[DF_MAX_HEAD_SIZE / DF_PART_ROWS];
-    const int32_t first_part = (int32_t)(item / PASS_TILES) * call->parts;
-    const df_share whole = part_at(call, first_part);
-    for (int32_t i = 0; i < call->parts; i++) {
-        parts[i] = part_at(call, first_part + i);
-    }
-    const int32_t head = df_value_head(job, whole.key_head, whole.first_member);
-    const int32_t tile = (int32_t)(item % PASS_TILES);
-    const int32_t end = df_min((tile + 1) * DF_TILE_TOKENS, whole.end - whole.first);
-    for (int32_t t = tile * DF_TILE_TOKENS; t < end; t++) {
-        float o[DF_MAX_HEAD_SIZE];
-        for (int32_t i = 0; i < call->parts; i++) {
-            memcpy(o + parts[i].first_row, parts[i].part_o + (int64_t)t * parts[i].rows,
-                   sizeof(float) * parts[i].rows);
-        }
-        call->kernels->finish(job, whole.sequence.begin + whole.first + t, head, o);
-    }
-    if (job->journal.cursors && call->pass == 0 && tile == 0) {
-        df_settle_stops(job, &whole.sequence, head);
+    const int32_t first = (int32_t)item * FINISH_TOKENS;
+    for (int32_t i = 0; i < call->job->value_heads * call->job->batch.sequences; i++) {
+        finish_head(call, i * call->parts, first, first + FINISH_TOKENS);
     }
 }
 
@@ -190,7 +200,8 @@ static void run_in_parts(const df_context *context, cpu_call *call, int32_t long
     call->shares = call->job->group;
     for (call->pass = 0; call->pass < df_ceil_div(longest, PASS_TOKENS); call->pass++) {
         df_for_each_item(context, heads * call->parts, run_part, call);
-        df_for_each_item(context, heads * PASS_TILES, finish_parts, call);
+        df_for_each_item(context, df_ceil_div(df_min(longest, PASS_TOKENS), FINISH_TOKENS),
+                         finish_parts, call);
     }
 }
 
