@@ -110,8 +110,8 @@ enum {
 typedef struct df_context {
     df_backend backend;
     uint32_t switches;
-    /* On CUDA, 16-bit prompts with heads of up to 128 run on tensor cores, which round otherwise
-     * (docs/chunked.md). This keeps them on the exact path. */
+    /* On CUDA, 16-bit prompts run on tensor cores, which round otherwise (docs/chunked.md). This
+     * keeps them on the exact path. */
     bool exact;
     /* Scratch memory of at least the size that the call's *_workspace query gives for the same
      * context and arguments. Its contents do not matter, before or after. */

@@ -128,6 +128,7 @@ static void check_layouts(Check *check, df_gdn_shape shape, df_dtype dtype, int3
         {.name = "packed again"},
         {"one projection, misaligned", INPUTS_FUSED, .margin = 1, .row_gap = 3, .state_row_gap = 1},
         {"one projection, aligned", INPUTS_FUSED, .margin = 8, .row_gap = 8, .slot_gap = 4},
+        {"aligned to 8 bytes", .margin = 4, .row_gap = 4, .state_row_gap = 2},
         {"transposed", INPUTS_TRANSPOSED, .state_layout = DF_STATE_KV, .taps_last = true},
         {"f32 gates and history", .wide = WIDE_A | WIDE_B | WIDE_HISTORY, .unused_slots = 1},
     };
@@ -245,6 +246,36 @@ static void check_bad_slots(Check *check, const int32_t *slots, bool is_ragged) 
     end_case(check);
 }
 
+/* Falling offsets let prompts share rows, and so have more chunks than the tokens allow for. */
+static void check_overlapping_prompts(Check *check) {
+    begin_case(check, "prompts that overlap");
+    Problem problem = random_problem(&check->random, small_shape, DF_BF16, 220, 5);
+    problem.batch.sequences = 5;
+    problem.batch.cu_seqlens = (const int32_t[]){0, 200, 10, 210, 20, 220};
+    Placed placed = place_problem(check->device, &problem, &packed_layout);
+    expect_refusal(check, &placed.context, df_gdn(&placed.context, &placed.args), "cu_seqlens");
+    Outcome got = read_outcome(&placed);
+    for (int32_t slot = 1; slot < 5; slot += 2) {
+        expect_bits(check, "a skipped state", pool_slot(&got.pool, &small_shape, slot).states,
+                    pool_slot(&problem.pool, &small_shape, slot).states, state_size(&small_shape),
+                    small_shape.key_size);
+    }
+    end_case(check);
+}
+
+/* More heads than run at once. Every tail commits, so its state waits in the slot. */
+static void check_equal_prompts(Check *check, df_gdn_shape shape, int32_t sequences,
+                                int32_t length) {
+    begin_case(check, "%s, %d prompts of %d", shape_text(&shape).text, sequences, length);
+    Problem problem = random_problem(&check->random, shape, DF_BF16, sequences * length, sequences);
+    problem.batch.sequences = sequences;
+    Outcome got = expect_near_plain(check, &problem, 1);
+    name_step(check, "transposed");
+    expect_same_bits(check, &problem, &(Layout){.state_layout = DF_STATE_KV}, &got);
+    expect_same_alone(check, &problem, &got, sequences - 1);
+    end_case(check);
+}
+
 static void check_large_offsets(Check *check) {
     enum { LENGTH = 200 };
     const char *name = "rows and slots past 2^31 elements";
@@ -265,10 +296,12 @@ static void check_every_kernel(Check *check) {
     check_path_is_taken(check);
     check_prompt(check, small_shape, DF_F16, 330, ALL_CONVENTIONS);
     check_layouts(check, small_shape, DF_BF16, 300);
-    check_ragged(check, shape_of(1, 5, 64, 96), 14, 200);
+    check_ragged(check, shape_of(1, 5, 64, 96), 20, 200);
     check_ragged(check, shape_of(1, 1, 16, 16), 130, 100);
     check_ragged(check, shape_of(1, 2, 96, 176), 5, 300);
     check_prompt(check, shape_of(1, 2, 240, 256), DF_F16, 330, ALL_CONVENTIONS);
+    check_equal_prompts(check, shape_of(1, 4, 32, 144), 14, 70);
+    check_overlapping_prompts(check);
     check_nan_and_padding(check, 83);
     check_bad_slots(check, (const int32_t[]){0, 1, 1}, false);
 }
@@ -319,6 +352,8 @@ static void check_batches_and_faults(Check *check) {
     check_ragged(check, small_shape, 40, 700);
     check_ragged(check, shape_of(16, 48, 128, 128), 6, 200);
     check_ragged(check, shape_of(1, 2, 16, 16), 2050, 70);
+    check_equal_prompts(check, small_shape, 100, 135);
+    check_equal_prompts(check, shape_of(4, 4, 64, 64), 3, 1000);
     check_hard_inputs(check, DF_BF16);
     check_hard_inputs(check, DF_F16);
     check_nan_and_padding(check, 70);

@@ -268,11 +268,16 @@ DF_KERNEL_FN void wait_for_phase(void *barrier, uint32_t parity) {
     asm volatile(DF_PTX_WAIT_FOR_PHASE("")::"r"(shared_offset(barrier)), "r"(parity) : "memory");
 }
 
+// Between init_barrier and a cluster_check_in, after which other blocks use the barriers.
+DF_KERNEL_FN void publish_barriers() {
+    DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 // A mailbox is a barrier that counts what other blocks of the cluster have sent, so the exchange
 // needs no fence. One thread opens it before the cluster checks in.
 DF_KERNEL_FN void open_mailbox(float *mailbox) {
     init_barrier(mailbox, 1);
-    DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
+    publish_barriers();
 }
 
 // Arrives, and holds the phase open until `bytes` have come. By one thread.

@@ -1,4 +1,4 @@
-// Cuts a batch into segments that fit the workspace, and launches the two kernels on each.
+// Cuts a batch into segments that fit the workspace, and launches the kernels on each.
 #include "gpu/cuda/chunked/kernels.cuh"
 
 #include <algorithm>
@@ -29,12 +29,20 @@ Segment shape_segment(const df_context *context, const df_job &job) {
     return segment;
 }
 
-int chunk_count(const df_job &job) {
-    return first_chunk_of(job.batch, job.batch.sequences, job.batch.tokens);
+int most_prompts(const df_job_batch &batch) {
+    return std::min(batch.sequences, batch.tokens / (kLongestWindow + 1));
 }
 
-bool may_have_tails(const df_job &job) {
-    return job.batch.cu_seqlens || chunked_length(job.batch.max_length) < job.batch.max_length;
+// With cu_seqlens, a bound: a prompt's last chunk has more tokens than a window.
+int chunk_count(const df_job_batch &batch) {
+    const int64_t unused = int64_t{most_prompts(batch)} * (kChunk - kLongestWindow - 1);
+    return static_cast<int>(std::min(int64_t{batch.sequences} * chunks_of(batch.max_length),
+                                     (batch.tokens + unused) / kChunk));
+}
+
+bool may_have_tails(const df_job_batch &batch) {
+    return batch.cu_seqlens ? batch.max_length > kChunk
+                            : chunked_length(batch.max_length) < batch.max_length;
 }
 
 // Places a segment's arrays from `start` on, and returns where they end.
@@ -46,18 +54,21 @@ uintptr_t lay_out(const df_job &job, int chunks, uintptr_t start, Segment &segme
         start += count * sizeof(*array);
     };
     const size_t slot_floats = static_cast<size_t>(state_floats(job)) * job.value_heads;
-    const size_t carried = chunk_count(job) > chunks ? slot_floats : 0;
+    const size_t carried = chunk_count(job.batch) > chunks ? slot_floats : 0;
     const size_t items = static_cast<size_t>(chunks) * segment.teams;
     take(segment.keys,
          items * segment.key_columns * sizeof(KeyRecord<kPanelColumns>) / kPanelColumns);
     take(segment.heads, static_cast<size_t>(chunks) * job.value_heads);
     take(segment.ready, items);
-    take(segment.piece_count, 1);
+    take(segment.schedule, 1);
     take(segment.pieces, chunks);
     take(segment.carry_in, carried);
     take(segment.carry_out, carried);
-    take(segment.tail_states,
-         may_have_tails(job) ? tail_capacity(job.batch, chunks) * slot_floats : 0);
+    // A tail that commits finds its state in the slot.
+    if (may_have_tails(job.batch) &&
+        (job.batch.commit_counts || job.batch.commit_count != DF_COMMIT_WHOLE)) {
+        take(segment.tail_states, std::min(most_prompts(job.batch), chunks) * slot_floats);
+    }
     return start;
 }
 
@@ -73,46 +84,49 @@ int segment_capacity(const df_job &job, const Segment &segment) {
     // This leaves a block of prepare half of its items for the time beside the scan.
     const int items = kMaxBlockItems / 4 * current_device().multiprocessors;
     int chunks =
-        std::clamp(std::min(chunk_count(job), items / segment.teams), 1, kMaxSegmentChunks);
+        std::clamp(std::min(chunk_count(job.batch), items / segment.teams), 1, kMaxSegmentChunks);
     while (chunks > 1 && segment_bytes(job, segment, chunks) > kWorkspaceBudget) {
         chunks--;
     }
     return chunks;
 }
 
-bool is_aligned(df_tensor tensor) {
+bool is_aligned(df_tensor tensor, int bytes) {
     return tensor.column_bytes == 2 && tensor.row_bytes <= UINT32_MAX &&
-           (reinterpret_cast<uintptr_t>(tensor.data) | tensor.row_bytes) % 16 == 0;
+           (reinterpret_cast<uintptr_t>(tensor.data) | tensor.row_bytes) % bytes == 0;
 }
 
-// Shares out a segment's items, and returns the blocks of prepare. Where the scan leaves
-// multiprocessors free, some blocks stay beside it and get the items that they can do in its time.
-int share_out_items(const df_context *context, const df_job &job, int pieces, Segment &segment) {
-    // Tuned on an H100.
-    const int item_ns = 2900 + 950 * std::min(job.group, kTeamHeads);
-    const int chunk_ns = 1300;
-    // With a multiple of the teams, a block keeps its convolution weights.
-    const auto rounded = [&](int blocks) {
-        return blocks >= 2 * segment.teams ? blocks - blocks % segment.teams : blocks;
-    };
+void note_alignments(const df_job &job, Segment &segment) {
+    segment.keys_are_aligned = is_aligned(job.inputs[DF_Q], 8) && is_aligned(job.inputs[DF_K], 8);
+    segment.values_are_aligned = is_aligned(job.inputs[DF_V], 8);
+    segment.value_runs_are_aligned = is_aligned(job.inputs[DF_V], 16);
+    segment.gate_runs_are_aligned = is_aligned(job.z, 16);
+    segment.output_runs_are_aligned = is_aligned(job.output, 16);
+    segment.states_are_aligned = states_are_aligned(&job.states);
+}
+
+// Shares the multiprocessors between prepare and the scan. The figures are tuned on an H100.
+void share_out(const df_context *context, const df_job &job, Segment &segment) {
+    // Large clusters leave a few multiprocessors over in each part of the chip.
     const int multiprocessors = current_device().multiprocessors;
-    const int items = segment.chunks * segment.teams;
-    const int blocks = std::min(rounded(multiprocessors), items);
-    const int spare = rounded(multiprocessors - segment.parts * pieces * job.value_heads);
-    const bool overlaps =
-        uses_warp_groups(context) && !(context->switches & DF_NO_DEPENDENT_LAUNCH);
-    segment.common_rounds = kMaxBlockItems;
-    segment.staying_blocks = 0;
-    if (!overlaps || spare < 2 || blocks % 2 != 0) {
-        return blocks;
+    const int usable = multiprocessors - (segment.parts > 2 ? multiprocessors / 11 : 0);
+    segment.most_clusters =
+        std::clamp(usable / segment.parts, 1, segment.most_pieces * job.value_heads);
+    segment.prepare_blocks = whole_teams(segment, multiprocessors);
+    if (!uses_warp_groups(context) || (context->switches & DF_NO_DEPENDENT_LAUNCH)) {
+        return;
     }
-    const int rounds_beside =
-        std::min(segment.chunks / pieces * chunk_ns / item_ns, kMaxBlockItems / 2);
-    segment.staying_blocks = spare - spare % 2;
-    // Two more rounds beside the scan cost less than one more before it.
-    const int left = items - (rounds_beside + 2) * segment.staying_blocks;
-    segment.common_rounds = std::max(df_ceil_div(left, blocks), 1);
-    return blocks;
+    const int item_ns = 2200 + 8 * segment.key_columns + 1050 * std::min(job.group, kTeamHeads);
+    const int chunk_ns = 600 + 11 * segment.key_columns / 2;
+    segment.items_a_chunk = static_cast<float>(chunk_ns) / static_cast<float>(item_ns);
+    // Where the scan leaves room for prepare to nearly keep up with it, both start at once.
+    const int spare = whole_teams(segment, usable - segment.parts * segment.most_clusters);
+    if (4 * int64_t{spare} * chunk_ns >=
+        3 * int64_t{item_ns} * segment.teams * segment.most_pieces) {
+        segment.prepare_blocks = spare;
+    } else {
+        segment.overlapping_blocks = usable;
+    }
 }
 
 } // namespace
@@ -124,13 +138,14 @@ bool covers(const df_context *context, const df_job &job) {
            (!job.has_post || job.z.type == type) && !job.prepared;
 }
 
-size_t workspace_bytes(const df_context *context, const df_job &job) {
+size_t workspace_bytes(const df_context *context, df_job job) {
     if (!covers_shape(context, job)) {
         return 0;
     }
+    job.batch.commit_count = 0; // which needs the most
     const Segment segment = shape_segment(context, job);
     // The largest batch must ask for as much as any other, though its segments are shorter.
-    const int chunks = std::min(chunk_count(job), kMaxSegmentChunks);
+    const int chunks = std::min(chunk_count(job.batch), kMaxSegmentChunks);
     return std::max(std::min(segment_bytes(job, segment, chunks), kWorkspaceBudget),
                     segment_bytes(job, segment, segment_capacity(job, segment)));
 }
@@ -139,25 +154,22 @@ df_status run(const df_context *context, const df_job &job) {
     Segment segment = shape_segment(context, job);
     const int capacity = segment_capacity(job, segment);
     lay_out(job, capacity, reinterpret_cast<uintptr_t>(context->workspace), segment);
-    segment.keys_are_aligned = is_aligned(job.inputs[DF_Q]) && is_aligned(job.inputs[DF_K]);
-    segment.values_are_aligned = is_aligned(job.inputs[DF_V]);
-    segment.gates_are_aligned = is_aligned(job.z);
-    segment.output_is_aligned = is_aligned(job.output);
-    segment.states_are_aligned = states_are_aligned(&job.states);
+    note_alignments(job, segment);
 
-    const int total = chunk_count(job);
+    const int total = chunk_count(job.batch);
     const int chunks = df_ceil_div(total, df_ceil_div(total, capacity));
-    const int waves = 4;
-    const int pieces =
-        std::min({job.batch.sequences, chunks,
-                  df_ceil_div(waves * current_device().multiprocessors, job.value_heads)});
+    segment.most_pieces = std::min(most_prompts(job.batch), chunks);
+    share_out(context, job, segment);
     for (; segment.first_chunk < total; segment.first_chunk += chunks) {
         segment.chunks = std::min(chunks, total - segment.first_chunk);
-        const int blocks = share_out_items(context, job, pieces, segment);
-        DF_TRY(launch_prepare(context, job, segment, blocks));
-        DF_TRY(launch_scan(context, job, segment, pieces));
-        if (may_have_tails(job)) {
-            DF_TRY(launch_tails(context, job, segment, pieces));
+        segment.follows_windows = job.batch.cu_seqlens && segment.first_chunk == 0;
+        if (segment.first_chunk + chunks >= total) {
+            segment.carry_out = nullptr; // only a bad cu_seqlens has more chunks than were counted
+        }
+        DF_TRY(launch_prepare(context, job, segment));
+        DF_TRY(launch_scan(context, job, segment));
+        if (may_have_tails(job.batch)) {
+            DF_TRY(launch_tails(context, job, segment));
         }
         std::swap(segment.carry_in, segment.carry_out);
     }

@@ -7,18 +7,22 @@
 
 namespace df::chunked {
 
-// Writes the segment's pieces and records. Each of its `blocks` takes a multiprocessor.
-df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment,
-                         int blocks);
+// Writes the segment's schedule, pieces and records.
+df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment);
 
-// Runs the recurrence. It takes `pieces` prompts at a time, with `segment.parts` blocks for each
-// value head.
-df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment,
-                      int pieces);
+// Runs the recurrence.
+df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment);
 
-// Finishes the prompts that have an exact tail, likewise.
-df_status launch_tails(const df_context *context, const df_job &job, const Segment &segment,
-                       int pieces);
+// Finishes the prompts that have an exact tail.
+df_status launch_tails(const df_context *context, const df_job &job, const Segment &segment);
+
+// A grid with a column for each value head. Its rows share the pieces, and fill a few waves.
+inline dim3 grid_by_head(const df_job &job, const Segment &segment) {
+    const int waves = 4;
+    return dim3(job.value_heads,
+                df_min(segment.most_pieces,
+                       df_ceil_div(waves * current_device().multiprocessors, job.value_heads)));
+}
 
 // Whether the scan uses wgmma, and starts on a chunk as soon as that is prepared.
 inline bool uses_warp_groups(const df_context *context) {

@@ -11,9 +11,10 @@ template <class Variant> class Loader {
   public:
     DF_KERNEL_FN Loader(const ScanBlock<Variant> &block, int warp) : block_(block), warp_(warp) {}
 
-    DF_KERNEL_FN void start(const Piece &piece) {
-        item_ = piece.first_record * block_.segment.teams + team_of(block_.job, block_.head);
-        record_ = piece.first_record * block_.job.value_heads + block_.head;
+    DF_KERNEL_FN void start(const Task &task) {
+        const Piece &piece = task.piece;
+        item_ = piece.first_record * block_.segment.teams + team_of(block_.job, task.head);
+        record_ = piece.first_record * block_.job.value_heads + task.head;
         left_ = piece.chunks;
         prepared_ = 0;
     }

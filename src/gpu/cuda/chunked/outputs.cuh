@@ -13,10 +13,7 @@ template <class Element, class Variant> class Outputs {
         : block_(block), warp_(warp), lane_(held(lane_index()) % 32),
           // Tokens 4 apart go side by side, which puts their reads of a tile in different banks.
           first_row_(held(kWarpTokens * kPasses * warp + lane_ / 8 + lane_ / 4 % 2 * 4)),
-          runs_(df_ceil_div(block.channels() - first_channel(), kRunStride)) {}
-
-    // By one warp, before the block starts.
-    static DF_KERNEL_FN void load_weights(const ScanBlock<Variant> &block) {
+          runs_(df_ceil_div(block.channels() - first_channel(), kRunStride)) {
         const df_job &job = block.job;
         if (lane_channel() < Variant::kWidth) {
             Channels weights;
@@ -24,16 +21,19 @@ template <class Element, class Variant> class Outputs {
                         job.has_post && lane_channel() < block.channels());
             DF_UNROLL
             for (int c = 0; c < kLaneChannels; c++) {
-                block.pipeline.multipliers[lane_channel() + c] =
+                block.pipeline.multipliers[warp][lane_channel() + c] =
                     weights.value[c] + (job.weights.norm_adds_one ? 1.0F : 0.0F);
             }
         }
+        warp_barrier();
     }
 
-    DF_KERNEL_FN void start(const Piece &piece) {
+    DF_KERNEL_FN void start(const Task &task) {
+        const Piece &piece = task.piece;
         const int token = piece.first_token + static_cast<int>(first_row_);
-        z_ = block_.address(block_.job.z, piece.sequence.begin + token, first_channel());
-        y_ = block_.address(block_.job.output, piece.sequence.begin + token, first_channel());
+        z_ = block_.address(block_.job.z, piece.sequence.begin + token, task.head, first_channel());
+        y_ = block_.address(block_.job.output, piece.sequence.begin + token, task.head,
+                            first_channel());
         z_rows_left_ = y_rows_left_ = end_of(piece) - token;
         for (int i = 0; i < kBuffers; i++) {
             fetch_gates(column(passes_done_ + i), i % kPasses);
@@ -77,31 +77,37 @@ template <class Element, class Variant> class Outputs {
         return pass + 1 < kPasses ? kWarpTokens : kChunk - (kPasses - 1) * kWarpTokens;
     }
 
-    // The lane's own column of a buffer, for z on its way in, or for y on the way to rows that are
-    // not aligned.
+    // The lane's own column of a buffer, for z on its way in.
     DF_KERNEL_FN ChannelRun *column(uint32_t pass) const {
         return &block_.pipeline.gates[warp_][pass % kBuffers][0][lane_];
     }
 
-    // Calls action(element, its channel's distance from the lane's first) on a column.
-    template <class Action>
-    DF_KERNEL_FN void for_each_element(ChannelRun *column, Action action) const {
-        asm volatile("" ::: "memory"); // the buffer changes type
+    // Takes z from any address, two runs at a time.
+    DF_KERNEL_FN void gather_gates(ChannelRun *column) const {
+        const int64_t step = block_.job.z.column_bytes;
         DF_NO_UNROLL
-        for (int run = 0; run < runs_; run++) {
+        for (int first = 0; first < runs_; first += 2) {
+            uint32_t bits[2][kRunChannels] = {};
             DF_UNROLL
-            for (int i = 0; i < kRunChannels; i++) {
-                action(reinterpret_cast<uint16_t *>(column + offset32(run, 32))[i],
-                       kRunStride * run + i);
+            for (int run = 0; run < 2; run++) {
+                const char *at = kept(z_ + (first + run) * kRunStride * step);
+                DF_UNROLL
+                for (int i = 0; i < kRunChannels; i++, at += step) {
+                    load_bits_if(first + run < runs_, at, 2, bits[run][i]);
+                }
+            }
+            DF_UNROLL
+            for (int i = 0; i < 2 * kPairs; i++) {
+                const uint32_t *pair = bits[i / kPairs] + offset32(i % kPairs, 2);
+                column[offset32(first + i / kPairs, 32)].pair[i % kPairs] = pair[0] | pair[1] << 16;
             }
         }
-        asm volatile("" ::: "memory");
     }
 
     DF_KERNEL_FN void fetch_gates(ChannelRun *column, int pass) {
         const df_job &job = block_.job;
         if (job.has_post && z_rows_left_ > 0) {
-            if (block_.segment.gates_are_aligned) {
+            if (block_.segment.gate_runs_are_aligned) {
                 DF_UNROLL
                 for (int run = 0; run < kRuns; run++) {
                     if (run < runs_) {
@@ -111,10 +117,7 @@ template <class Element, class Variant> class Outputs {
                     }
                 }
             } else {
-                for_each_element(column, [&](uint16_t &element, int channel) {
-                    element =
-                        *reinterpret_cast<const uint16_t *>(z_ + channel * job.z.column_bytes);
-                });
+                gather_gates(column);
             }
         }
         commit_copies();
@@ -124,7 +127,7 @@ template <class Element, class Variant> class Outputs {
 
     DF_KERNEL_FN void store(const ChannelRun (&y)[kRuns], int pass) {
         if (y_rows_left_ > 0) {
-            if (block_.segment.output_is_aligned) {
+            if (block_.segment.output_runs_are_aligned) {
                 DF_UNROLL
                 for (int run = 0; run < kRuns; run++) {
                     const uint32_t *pair = y[run].pair;
@@ -135,12 +138,12 @@ template <class Element, class Variant> class Outputs {
                 }
             } else {
                 DF_UNROLL
-                for (int run = 0; run < kRuns; run++) {
-                    column(passes_done_)[offset32(run, 32)] = y[run];
+                for (int i = 0; i < kRuns * kRunChannels; i++) {
+                    const int run = i / kRunChannels;
+                    const int channel = i % kRunChannels;
+                    store_bits_if(run < runs_, y_ + offset32(kRunStride * run + channel, 2), 2,
+                                  y[run].pair[channel / 2] >> channel % 2 * 16);
                 }
-                for_each_element(column(passes_done_), [&](uint16_t element, int channel) {
-                    reinterpret_cast<uint16_t *>(y_)[channel] = element;
-                });
             }
         }
         y_ += rows_to_next(pass) * block_.job.output.row_bytes;
@@ -193,7 +196,7 @@ template <class Element, class Variant> class Outputs {
         const float own_sum = share_sum_of_squares(runs);
         wait_for_all_copies_but<kBuffers - 1>();
         const auto *multipliers =
-            reinterpret_cast<const float4 *>(block_.pipeline.multipliers + first_channel());
+            reinterpret_cast<const float4 *>(block_.pipeline.multipliers[warp_] + first_channel());
         float2 gated[kRuns][kPairs];
         DF_UNROLL
         for (int run = 0; run < kRuns; run++) {

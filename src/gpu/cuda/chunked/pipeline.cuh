@@ -26,12 +26,13 @@ template <int kKeyColumns> struct Hopper {
     static constexpr int kMostParts = DF_MAX_HEAD_SIZE / kWidth;
     static constexpr int kScanWarps = kWidth / kBlock;
     static constexpr int kOutputWarps = kIsWide ? 4 : 8;
-    static constexpr int kWarps = kScanWarps + kValueWarps + kOutputWarps + 4; // one of these loads
-    static constexpr int kScanRegisters = kIsWide ? 256 : 208;
+    static constexpr int kWarps =
+        kScanWarps + kValueWarps + kOutputWarps + 4; // loading and histories
+    static constexpr int kScanRegisters = kIsWide ? 256 : 224;
     static constexpr int kValueRegisters = kIsWide ? 112 : 96;
-    static constexpr int kOutputRegisters = kIsWide ? 104 : 72;
+    static constexpr int kOutputRegisters = kIsWide ? 104 : 64;
     static constexpr int kLoaderRegisters = kIsWide ? 40 : 32;
-    static constexpr int kRoundedBlocks = kIsWide ? 8 : kColumns / kBlock; // of the state, at once
+    static constexpr int kRoundedBlocks = kIsWide ? 4 : kColumns / kBlock; // of the state, at once
     static constexpr int kStages = kIsWide ? 2 : 3;
     static constexpr int kTiles = kIsWide ? 3 : 4;
     static constexpr int kValueBuffers = 2; // of each warp, to fetch ahead into
@@ -70,6 +71,18 @@ struct alignas(16) ChannelRun {
 // The padding spreads eight rows over all banks.
 template <int kWidth> struct alignas(16) TokenTile { uint16_t row[kChunk][kWidth + kRunChannels]; };
 
+// One value head of one piece. A block numbers the tasks that it gets.
+struct Task {
+    const Piece &piece;
+    int head; // -1 after the last task
+    uint32_t number;
+
+    DF_KERNEL_FN bool is_live() const { return warp_uniform(piece.sequence.slot) >= 0; }
+    DF_KERNEL_FN int chunks() const { return warp_uniform(piece.chunks); }
+};
+
+constexpr int kPostedTasks = 4;
+
 template <class Variant> struct Pipeline {
     static constexpr int kLaneRuns = Variant::kWidth / kRunChannels / 4;
     using Tile = TokenTile<Variant::kWidth>;
@@ -79,21 +92,38 @@ template <class Variant> struct Pipeline {
     ChannelRun gates[Variant::kOutputWarps][Variant::kGateBuffers][kLaneRuns][32];
     alignas(16) Packed
         raw[Variant::kValueBuffers > 0 ? kValueWarps *Variant::kValueBuffers : 1][kRawRows][32];
-    PerLane<Convolution> convolution;
-    alignas(16) float multipliers[Variant::kWidth]; // of the gated norm
-    float to_stop[Variant::kScanWarps][kChunk];     // replaces to_end for a stop inside a chunk
+    alignas(16) float multipliers[Variant::kOutputWarps][Variant::kWidth]; // of the gated norm
+    float to_stop[Variant::kScanWarps][kChunk]; // replaces to_end for a stop inside a chunk
     // Each block's sums of squares.
     alignas(16) float mail[Variant::kOutputWarps][2][kWarpTokens][Variant::kMostParts];
+    // See tasks.cuh.
+    Piece pieces[kPostedTasks];
+    int heads[kPostedTasks];
+    float drawn[2][Variant::kMostParts];
 
+    Barrier has_task[kPostedTasks], history_is_read[kPostedTasks], task_is_done[kPostedTasks];
+    Barrier has_drawn[2];
     Barrier stage_is_full[Variant::kStages], stage_is_free[Variant::kStages];
     Barrier stage_is_free_in_cluster[Variant::kStages];
     Barrier has_values[Variant::kTiles], has_outputs[Variant::kTiles],
         tile_is_free[Variant::kTiles];
     Barrier has_mail[Variant::kOutputWarps][2];
 
+    DF_KERNEL_FN Task task(uint32_t number) const {
+        return {pieces[number % kPostedTasks], warp_uniform(heads[number % kPostedTasks]), number};
+    }
+
     // By one warp.
     DF_KERNEL_FN void init_barriers(int parts) {
         const int i = lane_index();
+        if (i < kPostedTasks) {
+            has_task[i].init(32);
+            history_is_read[i].init(32);
+            task_is_done[i].init(32 * (Variant::kWarps - 1));
+        }
+        if (i < 2) {
+            has_drawn[i].init(1);
+        }
         if (i < Variant::kStages) {
             stage_is_full[i].init(Variant::kIsHopper ? 1 : 32 * kValueWarps);
             stage_is_free[i].init(32 * Variant::kScanWarps);
@@ -115,15 +145,15 @@ template <class Variant> struct ScanBlock {
     const df_job &job;
     const Segment &segment;
     Pipeline<Variant> &pipeline;
-    int head, part;
+    int cluster, part;
 
     DF_KERNEL_FN int first_channel() const { return part * Variant::kWidth; }
     DF_KERNEL_FN int channels() const {
         return df_min(job.value_size - first_channel(), Variant::kWidth);
     }
 
-    // A channel of this head, counted from the block's first.
-    DF_KERNEL_FN char *address(df_tensor tensor, int row, int channel) const {
+    // A channel of a head, counted from the block's first.
+    DF_KERNEL_FN char *address(df_tensor tensor, int row, int head, int channel) const {
         return kept(
             df_tensor_at(tensor, row, head * job.value_size + first_channel() + channel).data);
     }

@@ -13,11 +13,12 @@ namespace {
 
 constexpr int kWarps = 16;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kRowTasks = kKeyRows / kWarpTokens;
 constexpr int kDotTasks = kTriangleBlocks / 2;
 constexpr int kStrips = 2; // K, then Q
 
-// A warp takes a row of q or k in this many passes.
+// A row of q or k takes this many lanes, and this many passes.
+template <int kColumns>
+constexpr int kRowLanes = kColumns < kWarpChannels ? kColumns / kLaneChannels : 32;
 template <int kColumns> constexpr int kPasses = (kColumns + kWarpChannels - 1) / kWarpChannels;
 
 template <class Element, int kColumns> struct Shared {
@@ -26,7 +27,7 @@ template <class Element, int kColumns> struct Shared {
     Inverses inverses[kTeamHeads];
     ChunkGates gates[2][kTeamHeads]; // of this item and the next
     PerLane<Convolution> convolutions[kStrips][kPasses<kColumns>];
-    Plan plan;
+    Plan<kWarps> plan;
     int next_task, solved;
 };
 
@@ -39,32 +40,54 @@ template <class Element, int kColumns> struct Block {
 
     DF_KERNEL_FN void run() const {
         prefetch_first_item();
+        if (segment.follows_windows && warp == kWarps - 1) {
+            forget_cached_lines(segment);
+        }
         shared.plan.clear();
-        DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
+        // Without indices in memory, the plan can be made while the kernel before runs.
+        if (!job.batch.has_no_indices || job.journal.cursors) {
+            wait_for_inputs();
+        }
         shared.plan.make(job, segment);
+        wait_for_inputs();
+        if (warp < kWarps / 2) {
+            shared.plan.hand_over(job, segment, warp, kWarps / 2);
+            fence_device();
+        }
 
         const Item *item = shared.plan.no_item();
         for (int round = 0;; round++) {
-            const Item *next = Plan::item_after(item);
-            if (round == 0 && warp < kWarps / 2) {
-                shared.plan.hand_over(job, segment, warp, kWarps / 2);
-                fence_device();
-            }
+            const Item *next = Plan<kWarps>::item_after(item);
             multiply_and_look_ahead(*item, *next, round % 2);
             block_barrier();
             // The scan starts once every block has come here. It finds its pieces and no stale
             // flag.
-            DF_SM90_PTX("griddepcontrol.launch_dependents;" ::: "memory");
+            let_later_kernels_start();
             solve_and_convolve(*item, *next, round % 2);
             if (next->heads == 0) {
-                return;
+                break;
             }
             block_barrier();
             item = next;
         }
+        // The next kernel takes this one's end for the end of all before it.
+        if (blockIdx.x == 0) {
+            DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
+        }
     }
 
   private:
+    static constexpr int kTaskRows = kWarpTokens * 32 / kRowLanes<kColumns>;
+    static constexpr int kRowTasks = kKeyRows / kTaskRows;
+
+    // The window kernel lets this one start only once all before them have ended, and it touches
+    // nothing of the prompts'. So the two run side by side.
+    DF_KERNEL_FN void wait_for_inputs() const {
+        if (!segment.follows_windows) {
+            DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
+        }
+    }
+
     DF_KERNEL_FN int value_head(const Item &item, int member) const {
         return item.first_head + member * (job.tiled_heads ? job.key_heads : 1);
     }
@@ -76,7 +99,7 @@ template <class Element, int kColumns> struct Block {
     }
 
     static DF_KERNEL_FN int channel_of_pass(int pass) {
-        return kWarpChannels * pass + lane_channel();
+        return kWarpChannels * pass + lane_channel() % kColumns;
     }
 
     // Asks the L2 cache for a chunk that starts at `row`: a strip, and one of a and b.
@@ -145,7 +168,7 @@ template <class Element, int kColumns> struct Block {
             shared.convolutions[task][pass].set(
                 Convolution::of(job, strip_of(item.key_head, task), channel_of_pass(pass)));
         }
-        if (const Item &later = *Plan::item_after(&item); later.heads > 0) {
+        if (const Item &later = *Plan<kWarps>::item_after(&item); later.heads > 0) {
             const df_sequence &its = shared.plan.piece(later).sequence;
             prefetch_inputs(later.key_head, later.first_head, task, its.begin + later.token,
                             its.begin + its.length);
@@ -186,11 +209,12 @@ template <class Element, int kColumns> struct Block {
         warp_barrier();
     }
 
-    // Eight rows of the key record. q_scale comes later, in f32.
+    // Eight rows of the key record a lane. q_scale comes later, in f32.
     DF_KERNEL_FN void write_key_rows(const Item &item, uint32_t task) const {
-        const uint32_t key_row = kWarpTokens * task;
+        const uint32_t key_row = kTaskRows * task + static_cast<uint32_t>(lane_index()) /
+                                                        kRowLanes<kColumns> * kWarpTokens;
         const Piece &piece = shared.plan.piece(item);
-        const uint32_t strip = key_row / kChunk;
+        const uint32_t strip = kTaskRows * task / kChunk;
         RawRows raw[kPasses<kColumns>];
         DF_UNROLL
         for (int pass = 0; pass < kPasses<kColumns>; pass++) {
@@ -201,25 +225,23 @@ template <class Element, int kColumns> struct Block {
         Channels x[kPasses<kColumns>][kWarpTokens];
         DF_UNROLL
         for (int pass = 0; pass < kPasses<kColumns>; pass++) {
-            convolve<Element>(job, shared.convolutions[strip][pass], raw[pass], lane_index(),
+            convolve<Element>(job, shared.convolutions[strip][pass].get(), raw[pass],
                               [&](int t, const Channels &values) { x[pass][t] = values; });
         }
-        const float scales = job.normalize_qk ? rsqrtf(sums_of_squares(x) + 1e-6F) : 1.0F;
-        const uint32_t first = panel_offset<kKeyRows>(key_row, lane_channel());
-        const bool has_columns = kColumns >= kWarpChannels || lane_channel() < kColumns;
+        const float scales =
+            job.normalize_qk ? rsqrtf(sums_of_squares<kRowLanes<kColumns>>(x) + 1e-6F) : 1.0F;
+        const uint32_t first = panel_offset<kKeyRows>(key_row, channel_of_pass(0));
         char *record = kept(segment.key_record<kColumns>(item.index).panels);
         DF_UNROLL
         for (int t = 0; t < kWarpTokens; t++) {
-            const float scale = of_token(scales, t);
+            const float scale = of_token<kRowLanes<kColumns>>(scales, t);
             DF_UNROLL
             for (int pass = 0; pass < kPasses<kColumns>; pass++) {
                 const Packed packed = pack<Element>(x[pass][t] * scale);
                 const uint32_t offset = (first ^ panel_offset<kKeyRows>(t, 0)) +
                                         panel_offset<kKeyRows>(0, kWarpChannels * pass);
-                if (has_columns) {
-                    *reinterpret_cast<Packed *>(shared.keys.panels + offset) = packed;
-                    *reinterpret_cast<Packed *>(record + offset) = packed;
-                }
+                *reinterpret_cast<Packed *>(shared.keys.panels + offset) = packed;
+                *reinterpret_cast<Packed *>(record + offset) = packed;
             }
         }
     }
@@ -246,14 +268,14 @@ TypedKernels forms[] = {form<64>("chunked_prepare_64_bf16", "chunked_prepare_64_
 
 } // namespace
 
-df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment,
-                         int blocks) {
-    // Blocks that leave in pairs make room for the scan's pairs.
+df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment) {
+    const int blocks = df_min(segment.prepare_blocks, segment.chunks * segment.teams);
+    // Blocks that leave in pairs make room for the scan's clusters.
+    const bool has_pairs = segment.parts > 1 && uses_warp_groups(context) && blocks % 2 == 0;
     Kernel &kernel = by_key_columns(forms, segment).of(job);
-    return kernel.launch(
-        context,
-        {dim3(blocks), kThreads, kernel.typical_shared_bytes(), segment.staying_blocks > 0 ? 2 : 1},
-        job, segment);
+    return kernel.launch(context,
+                         {dim3(blocks), kThreads, kernel.typical_shared_bytes(), has_pairs ? 2 : 1},
+                         job, segment);
 }
 
 } // namespace df::chunked

@@ -33,11 +33,6 @@ DF_KERNEL_FN constexpr int triangle_index(int row, int column) {
     return row * (row + 1) / 2 + column;
 }
 
-// A prompt with a tail takes at least two chunk numbers.
-DF_INLINE int tail_capacity(const df_job_batch &batch, int chunks) {
-    return df_min(batch.sequences, chunks / 2 + 1);
-}
-
 DF_INLINE int team_count(const df_job &job) {
     return job.key_heads * df_ceil_div(job.group, kTeamHeads);
 }
@@ -78,31 +73,43 @@ struct Piece {
     int first_record;
     int chunks;
     bool has_tail;      // an exact one follows it
-    float *state_after; // for that tail or the next segment; NULL if the prompt ends here
+    float *state_after; // for that tail or the next segment; NULL for the sequence's slot
 };
 
 DF_KERNEL_FN int end_of(const Piece &piece) {
     return df_min(piece.first_token + kChunk * piece.chunks, piece.sequence.length);
 }
 
-// One round of the two kernels: chunks first_chunk on, as numbered by first_chunk_of.
+// The scan's tasks are the value heads of the first piece, then of the second, and so on.
+struct Schedule {
+    int pieces;
+    int fixed_tasks; // go to the clusters of the same numbers
+    int next_task;   // for whichever cluster comes first
+};
+
+// One round of the kernels: of the batch's chunks, those from first_chunk on. With cu_seqlens,
+// `chunks` and `most_pieces` are only bounds.
 struct Segment {
-    int first_chunk, chunks, teams;
-    int key_columns;
-    int parts; // the scan's blocks for one head
-    // After this many items, most blocks of prepare leave their multiprocessors to the scan.
-    int common_rounds, staying_blocks;
-    char *keys;        // [chunk][team], each a KeyRecord
-    HeadRecord *heads; // [chunk][value head]
-    uint32_t *ready;   // [chunk][team]: not 0 once its records are written
-    int *piece_count;
-    Piece *pieces;
+    int first_chunk, chunks, most_pieces;
+    int teams, key_columns;
+    int parts;         // the blocks in a cluster of the scan, which has one head
+    int most_clusters; // that run at once
+    int prepare_blocks;
+    bool follows_windows;   // the kernel before prepare is this call's window kernel
+    int overlapping_blocks; // of both kernels together; 0 if no block of prepare should leave early
+    float items_a_chunk;    // what a block of prepare does while the scan does one chunk
+    char *keys;             // [chunk][team], each a KeyRecord
+    HeadRecord *heads;      // [chunk][value head]
+    uint32_t *ready;        // [chunk][team]: not 0 once its records are written
+    Schedule *schedule;
+    Piece *pieces; // longest first
     // [value head][V][K]: the states of the prompts that cross the segment's two ends
     float *carry_in;
     float *carry_out;
-    float *tail_states; // tail_capacity more of those
-    // Whether rows are packed and aligned to 16 bytes.
-    bool keys_are_aligned, values_are_aligned, gates_are_aligned, output_is_aligned;
+    float *tail_states; // most_pieces more of those; NULL if every tail overwrites its slot
+    // Whether rows are packed, and aligned for a lane's 4 channels or for a run of 8.
+    bool keys_are_aligned, values_are_aligned;
+    bool value_runs_are_aligned, gate_runs_are_aligned, output_runs_are_aligned;
     bool states_are_aligned;
 
     template <int kColumns> DF_KERNEL_FN KeyRecord<kColumns> &key_record(int index) const {
@@ -110,10 +117,9 @@ struct Segment {
     }
 };
 
-// Numbers the chunks of a batch without a prefix sum. With cu_seqlens some numbers stay unused.
-DF_INLINE int first_chunk_of(const df_job_batch &batch, int index, int begin) {
-    return batch.cu_seqlens ? begin / kChunk + index
-                            : index * df_ceil_div(batch.max_length, kChunk);
+// With a multiple of the teams, a block of prepare keeps its convolution weights.
+DF_INLINE int whole_teams(const Segment &segment, int blocks) {
+    return blocks >= 2 * segment.teams ? blocks - blocks % segment.teams : blocks;
 }
 
 // How many of a sequence's tokens go in chunks. A last piece as short as a window takes the exact
@@ -121,6 +127,8 @@ DF_INLINE int first_chunk_of(const df_job_batch &batch, int index, int begin) {
 DF_INLINE int chunked_length(int length) {
     return length % kChunk <= kLongestWindow ? length - length % kChunk : length;
 }
+
+DF_INLINE int chunks_of(int length) { return df_ceil_div(chunked_length(length), kChunk); }
 
 // A value for each lane of a warp in shared memory, cut up so that no bank is hit twice.
 template <class Value> class PerLane {
@@ -134,11 +142,11 @@ template <class Value> class PerLane {
         }
     }
 
-    DF_KERNEL_FN Value get(int lane = lane_index()) const {
+    DF_KERNEL_FN Value get() const {
         uint4 parts[kParts];
         DF_UNROLL
         for (int i = 0; i < kParts; i++) {
-            parts[i] = parts_[i][lane];
+            parts[i] = parts_[i][lane_index()];
         }
         Value value;
         memcpy(&value, parts, sizeof(parts));

@@ -54,6 +54,10 @@ DF_KERNEL_FN void load_floats(float (&values)[kCount], df_tensor array, int firs
     }
 }
 
+DF_KERNEL_FN Packed joined(const uint32_t (&bits)[kLaneChannels]) {
+    return {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
+}
+
 // A lane's channels from any address, one at a time.
 template <class Element> DF_KERNEL_FN Packed gather(df_tensor row) {
     uint32_t bits[kLaneChannels];
@@ -66,28 +70,19 @@ template <class Element> DF_KERNEL_FN Packed gather(df_tensor row) {
         return pack<Element>({{f32_from_bits(bits[0]), f32_from_bits(bits[1]),
                                f32_from_bits(bits[2]), f32_from_bits(bits[3])}});
     }
-    return {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
-}
-
-// Lets a loop that is not unrolled walk an array of registers.
-template <int kRows> DF_KERNEL_FN void shift_in(Packed (&rows)[kRows], Packed last) {
-    DF_UNROLL
-    for (int i = 0; i + 1 < kRows; i++) {
-        rows[i] = rows[i + 1];
-    }
-    rows[kRows - 1] = last;
+    return joined(bits);
 }
 
 // Rows `first` to `end` - 1 of a 16-bit tensor that starts at this lane's channels. Others are
 // zero.
-template <class Element, int kRows>
+template <int kRows>
 DF_KERNEL_FN void load_rows(Packed (&rows)[kRows], df_tensor tensor, int first, int end,
                             bool aligned) {
     const auto stride = static_cast<uint32_t>(tensor.row_bytes);
     const auto load = [&](int i) {
         return __ldcs(reinterpret_cast<const Packed *>(tensor.data + uint64_t{stride} * i));
     };
-    if (aligned && first <= 0 && end >= kRows) {
+    if (!DF_RARELY(!aligned || first > 0 || end < kRows)) {
         DF_UNROLL
         for (int i = 0; i < kRows; i++) {
             rows[i] = load(i);
@@ -98,10 +93,19 @@ DF_KERNEL_FN void load_rows(Packed (&rows)[kRows], df_tensor tensor, int first, 
             rows[i] = i >= first && i < end ? load(i) : Packed{};
         }
     } else {
-        tensor.type = Element::kType;
-        DF_NO_UNROLL
+        // All loads start before the first is used.
+        uint32_t bits[kRows][kLaneChannels] = {};
+        DF_UNROLL
         for (int i = 0; i < kRows; i++, tensor.data += tensor.row_bytes) {
-            shift_in(rows, i >= first && i < end ? gather<Element>(tensor) : Packed{});
+            const char *at = kept(tensor.data);
+            DF_UNROLL
+            for (int c = 0; c < kLaneChannels; c++, at += tensor.column_bytes) {
+                load_bits_if(i >= first && i < end, at, 2, bits[i][c]);
+            }
+        }
+        DF_UNROLL
+        for (int i = 0; i < kRows; i++) {
+            rows[i] = joined(bits[i]);
         }
     }
 }
@@ -135,11 +139,10 @@ DF_KERNEL_FN RawRows load_raw(const df_job &job, const Piece &piece, df_strip st
     const bool has_channels = channel < strip.size;
     const int first = token - DF_HISTORY_ROWS;
     RawRows raw;
-    load_rows<Element>(
-        raw.row,
-        df_tensor_at(job.inputs[strip.input], sequence.begin + first, strip.column + channel),
-        -first, has_channels ? sequence.length - first : 0, aligned);
-    if (token == 0 && job.has_pre && !sequence.fresh && has_channels) {
+    load_rows(raw.row,
+              df_tensor_at(job.inputs[strip.input], sequence.begin + first, strip.column + channel),
+              -first, has_channels ? sequence.length - first : 0, aligned);
+    if (DF_RARELY(token == 0 && job.has_pre && !sequence.fresh && has_channels)) {
         channel = kept(strip.channel + channel);
         DF_UNROLL
         for (int i = 0; i < DF_HISTORY_ROWS; i++) {
@@ -199,10 +202,9 @@ class Convolution {
 
 // Calls sink(t, channels) for each of the warp's tokens, after the convolution if the job has one.
 template <class Element, class Sink>
-DF_KERNEL_FN void convolve(const df_job &job, const PerLane<Convolution> &weights,
-                           const RawRows &raw, int lane, Sink sink) {
+DF_KERNEL_FN void convolve(const df_job &job, const Convolution &convolution, const RawRows &raw,
+                           Sink sink) {
     if (job.has_pre) {
-        const Convolution convolution = weights.get(lane);
         DF_UNROLL
         for (int t = 0; t < kWarpTokens; t++) {
             sink(t, convolution.apply<Element>(raw, t));
@@ -215,8 +217,8 @@ DF_KERNEL_FN void convolve(const df_job &job, const PerLane<Convolution> &weight
     }
 }
 
-// Lane l gets the sum over the whole warp for token l / 4.
-template <int kPasses>
+// Sums over each kLanes lanes. The first eighth of them gets token 0's sum, and so on.
+template <int kLanes, int kPasses>
 DF_KERNEL_FN float sums_of_squares(const Channels (&x)[kPasses][kWarpTokens]) {
     float parts[kWarpTokens];
     DF_UNROLL
@@ -231,18 +233,24 @@ DF_KERNEL_FN float sums_of_squares(const Channels (&x)[kPasses][kWarpTokens]) {
     DF_UNROLL
     for (int step = 0; step < 3; step++) {
         const int kept = kWarpTokens / 2 >> step;
-        const bool keeps_upper = lane_index() & 4 * kept;
+        const bool keeps_upper = lane_index() & kLanes / kWarpTokens * kept;
         DF_UNROLL
         for (int i = 0; i < kept; i++) {
             const float given = keeps_upper ? parts[i] : parts[i + kept];
-            parts[i] = (keeps_upper ? parts[i + kept] : parts[i]) + shuffle_xor(given, 4 * kept);
+            parts[i] = (keeps_upper ? parts[i + kept] : parts[i]) +
+                       shuffle_xor(given, kLanes / kWarpTokens * kept);
         }
     }
-    const float half = parts[0] + shuffle_xor(parts[0], 2);
-    return half + shuffle_xor(half, 1);
+    DF_UNROLL
+    for (int distance = kLanes / kWarpTokens / 2; distance > 0; distance /= 2) {
+        parts[0] += shuffle_xor(parts[0], distance);
+    }
+    return parts[0];
 }
 
 // Hands every lane a value that the lanes of sums_of_squares hold for `token`.
-DF_KERNEL_FN float of_token(float value, int token) { return shuffle_from(value, 4 * token); }
+template <int kLanes> DF_KERNEL_FN float of_token(float value, int token) {
+    return __shfl_sync(~0U, value, kLanes / kWarpTokens * token, kLanes);
+}
 
 } // namespace df::chunked

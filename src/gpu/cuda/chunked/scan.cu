@@ -1,94 +1,123 @@
 // The part of chunked prefill that needs the state. A block, or a cluster of them, takes one value
-// head of a prompt.
+// head of a prompt at a time.
 #include "gpu/cuda/chunked/kernels.cuh"
 
 #include "gpu/cuda/chunked/loader.cuh"
 #include "gpu/cuda/chunked/outputs.cuh"
 #include "gpu/cuda/chunked/recurrence.cuh"
+#include "gpu/cuda/chunked/tasks.cuh"
 #include "gpu/cuda/chunked/values.cuh"
 #include "gpu/gdn_stages.h"
 
 namespace df::chunked {
 namespace {
 
-// Calls action(piece, its chunks) for the block's pieces whose prompts are live.
-template <class Action> DF_KERNEL_FN void for_own_pieces(const Segment &segment, Action action) {
-    DF_NO_UNROLL
-    for (uint32_t i = blockIdx.y; i < *segment.piece_count; i += gridDim.y) {
-        const Piece &piece = segment.pieces[i];
-        if (piece.sequence.slot >= 0) {
-            action(piece, warp_uniform(piece.chunks));
-        }
-    }
-}
-
-// Takes one job through every chunk.
+// Takes one job through a task's chunks.
 template <class Job, class Step>
-DF_KERNEL_FN void for_own_chunks(const Segment &segment, Job job, Step step) {
-    for_own_pieces(segment, [&](const Piece &piece, int chunks) {
-        job.start(piece);
+DF_KERNEL_FN void run_chunks(const Task &task, Job &job, Step step) {
+    if (task.is_live()) {
+        const int chunks = task.chunks();
+        job.start(task);
         DF_NO_UNROLL
         for (int chunk = 0; chunk < chunks; chunk++) {
-            step(job, piece);
-        }
-    });
-}
-
-template <class Variant>
-DF_KERNEL_FN void zero_skipped_rows(const ScanBlock<Variant> &block, int warp) {
-    DF_NO_UNROLL
-    for (uint32_t i = blockIdx.y; i < *block.segment.piece_count; i += gridDim.y) {
-        const Piece &piece = block.segment.pieces[i];
-        if (piece.sequence.slot < 0 && piece.first_token == 0) {
-            zero_output(block.job, piece.sequence.begin + warp,
-                        piece.sequence.begin + piece.sequence.length, Variant::kOutputWarps,
-                        block.head, block.first_channel(), block.first_channel() + block.channels(),
-                        lane_index());
+            step(chunk);
         }
     }
 }
 
-// By the value warps, when they are done. The first has read the block's part of the old history.
-// The rest is read by prepare alone, and falls to the first value head of each key head.
 template <class Variant>
-DF_KERNEL_FN void move_histories(const ScanBlock<Variant> &block, int warp) {
+DF_KERNEL_FN void zero_if_skipped(const ScanBlock<Variant> &block, const Task &task, int warp) {
+    const df_sequence &sequence = task.piece.sequence;
+    if (!task.is_live() && task.piece.first_token == 0) {
+        zero_output(block.job, sequence.begin + warp, sequence.begin + sequence.length,
+                    Variant::kOutputWarps, task.head, block.first_channel(),
+                    block.first_channel() + block.channels(), lane_index());
+    }
+}
+
+// By a warp. The block's part of v's old history must have been read. That of q and k is read by
+// prepare alone, and falls to the first value head of each key head.
+template <class Variant>
+DF_KERNEL_FN void move_history(const ScanBlock<Variant> &block, const Task &task, int input) {
     const df_job &job = block.job;
-    const int key_head = df_key_head(&job, block.head);
-    const int input = block.segment.parts * (warp - 1) + block.part;
-    const bool moves_keys = input < DF_V && block.head == df_value_head(&job, key_head, 0);
-    const df_strip strip = warp > 0 ? df_strip_of(&job, input, key_head)
-                                    : piece_of(df_strip_of(&job, DF_V, block.head),
-                                               block.first_channel(), Variant::kWidth);
-    if (!job.has_pre || (warp > 0 && !moves_keys)) {
+    if (!job.has_pre || !task.is_live() || task.piece.first_token > 0) {
         return;
     }
-    if (warp > 0) {
+    const int key_head = df_key_head(&job, task.head);
+    if (input != DF_V) {
+        if (task.head != df_value_head(&job, key_head, 0)) {
+            return;
+        }
         DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
     }
-    for_own_pieces(block.segment, [&](const Piece &piece, int /*chunks*/) {
-        if (piece.first_token == 0) {
-            store_histories_in_pieces(job, piece.sequence, strip, lane_index());
-        }
-    });
-}
-
-template <class Element, class Variant>
-DF_KERNEL_FN void set_up(const ScanBlock<Variant> &block, int warp) {
-    if (warp == 0) {
-        block.pipeline.init_barriers(block.segment.parts);
-    } else if (warp == 1) {
-        Values<Element, Variant>::load_weights(block);
-    } else if (warp == 2) {
-        Outputs<Element, Variant>::load_weights(block);
+    const df_strip strip = df_strip_of(&job, input, input == DF_V ? task.head : key_head);
+    DF_NO_UNROLL
+    for (int first = block.first_channel(); first < strip.size;
+         first += block.segment.parts * Variant::kWidth) {
+        store_histories<Variant::kWidth / 32>(
+            job, task.piece.sequence,
+            strip_views(job, piece_of(strip, first, Variant::kWidth), lane_index()), lane_index());
     }
-    block_barrier();
 }
 
 template <class Element, class Variant>
 DF_KERNEL_FN void run_recurrence(const ScanBlock<Variant> &block, int warp) {
     Recurrence<Element, Variant> recurrence(block, warp);
-    for_own_pieces(block.segment,
-                   [&](const Piece &piece, int /*chunks*/) { recurrence.run(piece); });
+    for_own_tasks(block, [&](const Task &task) {
+        if (task.is_live()) {
+            recurrence.run(task.piece, task.head);
+        }
+    });
+}
+
+template <class Element, class Variant>
+DF_KERNEL_FN void run_values(const ScanBlock<Variant> &block, int warp) {
+    Values<Element, Variant> values(block, warp);
+    for_own_tasks(block, [&](const Task &task) {
+        run_chunks(task, values, [&](int chunk) {
+            values.give_chunk(task);
+            if (chunk == 0 && warp == 0) {
+                end_turn(block.pipeline.history_is_read, task.number);
+            }
+        });
+        if (!task.is_live() && warp == 0) {
+            end_turn(block.pipeline.history_is_read, task.number);
+        }
+    });
+}
+
+template <class Element, class Variant>
+DF_KERNEL_FN void run_outputs(const ScanBlock<Variant> &block, int warp) {
+    Outputs<Element, Variant> outputs(block, warp);
+    for_own_tasks(block, [&](const Task &task) {
+        run_chunks(task, outputs, [&](int /*chunk*/) { outputs.take_chunk(); });
+        zero_if_skipped(block, task, warp);
+    });
+}
+
+template <class Variant> DF_KERNEL_FN void run_loader(const ScanBlock<Variant> &block) {
+    Loader<Variant> loader(block, 0);
+    Dispatcher<Variant>(block).for_own_tasks([&](const Task &task) {
+        run_chunks(task, loader, [&](int /*chunk*/) { loader.request_chunk(); });
+    });
+    // The next kernel takes this one's end for the end of all before it.
+    DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
+}
+
+// The warp for v also asks for the states of the tasks that wait their turn.
+template <class Variant>
+DF_KERNEL_FN void run_histories(const ScanBlock<Variant> &block, int input) {
+    for_own_tasks(block, [&](const Task &task) {
+        const df_sequence &sequence = task.piece.sequence;
+        if (input == DF_V) {
+            if (task.number > 0 && task.is_live() && !sequence.fresh) {
+                prefetch_state(block.job, initial_view(block.job, sequence.slot, task.head),
+                               block.first_channel(), block.channels());
+            }
+            wait_for_turn(block.pipeline.history_is_read, task.number);
+        }
+        move_history(block, task, input);
+    });
 }
 
 template <class Element, int kColumns>
@@ -98,42 +127,62 @@ DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
     constexpr int kLoaderWarp = kFirstOutputWarp + Variant::kOutputWarps;
     // Prepare may still be running. It let this kernel start only after all earlier ones had ended
     // and the pieces were written, and it flags each record.
-    DF_SM90_PTX("griddepcontrol.launch_dependents;" ::: "memory");
-    forget_cached_lines(block.segment);
-    set_up<Element>(block, warp);
-    cluster_arrive();
-    cluster_wait();
+    let_later_kernels_start();
+    if (warp == kLoaderWarp) {
+        const Dispatcher<Variant> dispatcher(block);
+        block.pipeline.init_barriers(block.segment.parts);
+        publish_barriers();
+        warp_barrier();
+        dispatcher.post_fixed();
+    } else if (warp == 0) {
+        forget_cached_lines(block.segment);
+    }
+    block_barrier();
+    // Only the jobs that reach other blocks wait for them before they start.
+    const bool has_cluster = block.segment.parts > 1; // or these would be the block's own barrier
+    const auto wait_for_cluster = [&] {
+        if (has_cluster) {
+            cluster_wait();
+        }
+    };
+    if (has_cluster) {
+        cluster_check_in();
+    }
 
     if (warp < Variant::kScanWarps) {
         grow_registers<Variant::kScanRegisters>();
         run_recurrence<Element>(block, warp);
+        wait_for_cluster();
     } else if (warp < kFirstOutputWarp) {
         shrink_registers<Variant::kValueRegisters>();
-        for_own_chunks(block.segment, Values<Element, Variant>(block, warp - Variant::kScanWarps),
-                       [](auto &values, const Piece &piece) { values.give_chunk(piece); });
-        move_histories(block, warp - Variant::kScanWarps);
+        run_values<Element>(block, warp - Variant::kScanWarps);
+        wait_for_cluster();
     } else if (warp < kLoaderWarp) {
         shrink_registers<Variant::kOutputRegisters>();
-        for_own_chunks(block.segment, Outputs<Element, Variant>(block, warp - kFirstOutputWarp),
-                       [](auto &outputs, const Piece & /*piece*/) { outputs.take_chunk(); });
-        zero_skipped_rows(block, warp - kFirstOutputWarp);
+        wait_for_cluster();
+        run_outputs<Element>(block, warp - kFirstOutputWarp);
     } else {
         shrink_registers<Variant::kLoaderRegisters>();
+        wait_for_cluster();
         if (warp == kLoaderWarp) {
-            for_own_chunks(block.segment, Loader<Variant>(block, 0),
-                           [](auto &loader, const Piece & /*piece*/) { loader.request_chunk(); });
-            // The next kernel takes this one's end for the end of all before it.
-            DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
+            run_loader(block);
+        } else {
+            run_histories(block, warp - kLoaderWarp - 1);
         }
     }
     // The other blocks may still have to arrive at this one's barriers.
-    cluster_check_in();
-    cluster_wait();
+    if (has_cluster) {
+        cluster_check_in();
+    }
+    wait_for_cluster();
 }
 
 template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block, int warp) {
     wait_for_earlier_kernels();
-    set_up<Element>(block, warp);
+    if (warp == 0) {
+        block.pipeline.init_barriers(1);
+    }
+    block_barrier();
     if (warp < Portable::kScanWarps) {
         run_recurrence<Element>(block, warp);
         return;
@@ -142,10 +191,15 @@ template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block,
     Loader<Portable> loader(block, warp);
     Values<Element, Portable> values(block, warp);
     Outputs<Element, Portable> outputs(block, warp);
-    for_own_pieces(block.segment, [&](const Piece &piece, int chunks) {
-        loader.start(piece);
-        values.start(piece);
-        outputs.start(piece);
+    for_own_tasks(block, [&](const Task &task) {
+        zero_if_skipped(block, task, warp);
+        if (!task.is_live()) {
+            return;
+        }
+        const int chunks = task.chunks();
+        loader.start(task);
+        values.start(task);
+        outputs.start(task);
         DF_NO_UNROLL
         for (int chunk = -Portable::kTiles; chunk < chunks; chunk++) {
             if (chunk + 1 >= 0 && chunk + 1 < chunks) {
@@ -155,12 +209,14 @@ template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block,
                 outputs.take_chunk();
             }
             if (chunk + Portable::kTiles < chunks) {
-                values.give_chunk(piece);
+                values.give_chunk(task);
             }
         }
+        // The first warp has read v's history.
+        if (warp <= DF_V) {
+            move_history(block, task, DF_V - warp);
+        }
     });
-    move_histories(block, warp);
-    zero_skipped_rows(block, warp);
 }
 
 template <class Element, class Variant>
@@ -196,14 +252,15 @@ Form portable = form<Portable>("chunked_scan_bf16", "chunked_scan_f16");
 
 } // namespace
 
-df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment,
-                      int pieces) {
-    Form &form = uses_warp_groups(context) ? by_key_columns(hopper, segment) : portable;
+df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment) {
+    const bool is_hopper = uses_warp_groups(context);
+    Form &form = is_hopper ? by_key_columns(hopper, segment) : portable;
     Kernel &kernel = form.kernels.of(job);
-    return kernel.launch(context,
-                         {dim3(job.value_heads * segment.parts, pieces), form.threads,
-                          kernel.typical_shared_bytes(), segment.parts},
-                         job, segment);
+    return kernel.launch(
+        context,
+        {is_hopper ? dim3(segment.most_clusters * segment.parts) : grid_by_head(job, segment),
+         form.threads, kernel.typical_shared_bytes(), segment.parts},
+        job, segment);
 }
 
 } // namespace df::chunked

@@ -23,6 +23,27 @@ DF_KERNEL_FN StateView carry_view(const df_job &job, float *carry, int head) {
     return {carry + offset32(head, state_floats(job)), job.key_size, 1};
 }
 
+// Where the state waits for what follows a piece.
+DF_KERNEL_FN StateView view_after(const df_job &job, const Piece &piece, int head) {
+    return piece.state_after ? carry_view(job, piece.state_after, head)
+                             : slot_view(job, piece.sequence.slot, head);
+}
+
+// A warp brings `rows` rows of a state into the L2 cache, from row `first` on.
+DF_KERNEL_FN void prefetch_state(const df_job &job, StateView view, int first, int rows) {
+    constexpr int kLineFloats = 32;
+    const bool is_by_value = view.key_stride == 1;
+    const int64_t stride = is_by_value ? view.value_stride : view.key_stride;
+    const float *data = view.data + first * view.value_stride;
+    DF_NO_UNROLL
+    for (int line = lane_index(); line < (is_by_value ? rows : job.key_size); line += 32) {
+        DF_NO_UNROLL
+        for (int i = 0; i < (is_by_value ? job.key_size : rows); i += kLineFloats) {
+            prefetch(data + line * stride + i);
+        }
+    }
+}
+
 // The rows of S from `first_row` on, 16 of them.
 template <int kBlocks> struct StateRows {
     Sums block[kBlocks];

@@ -10,12 +10,13 @@ namespace {
 
 constexpr int kMostRows = DF_MAX_HEAD_SIZE;
 
-template <int kColumns> constexpr int kWarps = kColumns > 128 ? 8 : 16;
+template <int kColumns> constexpr int kWarpsOf = kColumns > 128 ? 8 : 16;
 
 template <int kColumns> struct alignas(16) Staged {
     float keys[2][kLongestWindow][kColumns]; // q and k
     float values[kLongestWindow][kMostRows]; // outputs replace them
     float gates[kLongestWindow][2];
+    float output_gates[kLongestWindow][kMostRows], multipliers[kMostRows];
 };
 
 struct Sink {
@@ -37,14 +38,21 @@ template <int kColumns> struct Tail {
     bool states_are_aligned;
     int head, warp, lane;
 
-    DF_KERNEL_FN void run(float *state_before) const {
+    DF_KERNEL_FN void run(float *carried) const {
+        const StoredRows before =
+            carried ? StoredRows{carried + offset32(head, state_floats(job)), job.key_size, 1, true}
+                    : StoredRows{df_state_of(&job, sequence.slot, head), job.states.value_stride,
+                                 job.states.key_stride, states_are_aligned};
         stage_inputs();
+        DF_NO_UNROLL
+        for (int t = kWarps - 1 - warp; job.has_post && t < count(); t += kWarps) {
+            stage_post(t);
+        }
         wait_for_earlier_kernels();
         ExactState state;
         const auto load = [&](int row) {
             if (row < job.value_size) {
-                state.load(lane_rows({state_before, job.key_size, 1, true}, row, lane),
-                           job.key_size, false);
+                state.load(lane_rows(before, row, lane), job.key_size, false);
             }
         };
         load(kWarpRows * warp);
@@ -56,7 +64,7 @@ template <int kColumns> struct Tail {
         }
         block_barrier();
         DF_NO_UNROLL
-        for (int t = warp; t < count(); t += kWarps<kColumns>) {
+        for (int t = warp; t < count(); t += kWarps) {
             if (job.value_size > DF_PIECE) {
                 store_output_row<kMostRows / 32>(t);
             } else {
@@ -68,7 +76,8 @@ template <int kColumns> struct Tail {
 
   private:
     using ExactState = State<kColumns / kBlock, 1>;
-    static constexpr int kBlockRows = kWarpRows * kWarps<kColumns>;
+    static constexpr int kWarps = kWarpsOf<kColumns>;
+    static constexpr int kBlockRows = kWarpRows * kWarps;
     static constexpr int kLaneColumns = kColumns / 32;
 
     DF_KERNEL_FN int first() const { return chunked_length(sequence.length); }
@@ -78,11 +87,11 @@ template <int kColumns> struct Tail {
     DF_KERNEL_FN void stage_inputs() const {
         const int strips = DF_V + df_ceil_div(job.value_size, kColumns);
         DF_NO_UNROLL
-        for (int task = warp; task / strips * DF_RUN_TOKENS < count(); task += kWarps<kColumns>) {
+        for (int task = warp; task / strips * DF_RUN_TOKENS < count(); task += kWarps) {
             stage_run(df_min(task % strips, DF_V), df_max(task % strips - DF_V, 0) * kColumns,
                       task / strips * DF_RUN_TOKENS);
         }
-        if (warp == kWarps<kColumns> - 1 && lane < count()) {
+        if (warp == kWarps - 1 && lane < count()) {
             const Gates gates =
                 prepare_gates(job, fetch_gates(job, sequence.begin + first() + lane, head));
             staged.gates[lane][0] = gates.decay;
@@ -111,6 +120,22 @@ template <int kColumns> struct Tail {
         }
     }
 
+    DF_KERNEL_FN void stage_post(int t) const {
+        DF_NO_UNROLL
+        for (int column = 0; column < job.value_size; column += DF_PIECE) {
+            const OutputViews views =
+                output_views(job, head, column, job.value_size - column, lane);
+            const auto factors = post_factors(
+                job, fetch_post<kPieceValues>(job, views, sequence.begin + first() + t, lane));
+            DF_UNROLL
+            for (int j = 0; j < kPieceValues; j++) {
+                staged.output_gates[t][column + lane + 32 * j] = factors.gate[j];
+                store_shared_if(t == 0, &staged.multipliers[column + lane + 32 * j],
+                                factors.multiplier[j]);
+            }
+        }
+    }
+
     DF_KERNEL_FN void advance(ExactState &state, int row) const {
         constexpr int kStripFloats = kLongestWindow * kColumns;
         constexpr int kValuesAt = DF_V * kStripFloats;
@@ -127,25 +152,29 @@ template <int kColumns> struct Tail {
     template <int kCount> DF_KERNEL_FN void store_output_row(int t) const {
         const int row = sequence.begin + first() + t;
         const OutputViews views = output_views(job, head, 0, job.value_size, lane);
-        const PostBits<kCount> bits = fetch_post<kCount>(job, views, row, lane);
+        PostFactors<kCount> factors = {};
         float o[kCount];
         float squares = 0;
         DF_UNROLL
         for (int j = 0; j < kCount; j++) {
             o[j] = lane + 32 * j < job.value_size ? staged.values[t][lane + 32 * j] : 0.0F;
             squares = f32_fma(o[j], o[j], squares);
+            if (job.has_post) {
+                factors.gate[j] = staged.output_gates[t][lane + 32 * j];
+                factors.multiplier[j] = staged.multipliers[lane + 32 * j];
+            }
         }
-        store_output(job, views, row, lane, post_factors(job, bits), squares, o);
+        store_output(job, views, row, lane, factors, squares, o);
     }
 };
 
 template <int kColumns>
-__global__ void __launch_bounds__(32 * kWarps<kColumns>)
+__global__ void __launch_bounds__(32 * kWarpsOf<kColumns>)
     tails(const __grid_constant__ df_job job, const __grid_constant__ Segment segment) {
     const int head = static_cast<int>(blockIdx.x);
     // Once the scan has started, the inputs and the pieces are there. Only the states are not.
     forget_cached_lines(segment);
-    for (uint32_t i = blockIdx.y; i < *segment.piece_count; i += gridDim.y) {
+    for (uint32_t i = blockIdx.y; i < segment.schedule->pieces; i += gridDim.y) {
         const Piece &piece = segment.pieces[i];
         if (piece.sequence.slot >= 0 && piece.has_tail) {
             Tail<kColumns>{job,
@@ -155,7 +184,7 @@ __global__ void __launch_bounds__(32 * kWarps<kColumns>)
                            head,
                            warp_uniform(static_cast<int>(threadIdx.x / 32)),
                            lane_index()}
-                .run(piece.state_after + offset32(head, state_floats(job)));
+                .run(piece.state_after);
         }
     }
     // The next kernel takes this one's end for the end of all before it.
@@ -164,26 +193,18 @@ __global__ void __launch_bounds__(32 * kWarps<kColumns>)
     }
 }
 
-struct Form {
-    Kernel kernel;
-    int threads;
-};
-
-template <int kColumns> Form form(const char *name) noexcept {
-    return {{name, tails<kColumns>, sizeof(Staged<kColumns>)}, 32 * kWarps<kColumns>};
-}
-
-Form forms[] = {form<64>("chunked_tails_64"), form<128>("chunked_tails"),
-                form<256>("chunked_tails_256")};
+Kernel forms[] = {{"chunked_tails_64", tails<64>, sizeof(Staged<64>)},
+                  {"chunked_tails", tails<128>, sizeof(Staged<128>)},
+                  {"chunked_tails_256", tails<256>, sizeof(Staged<256>)}};
 
 } // namespace
 
-df_status launch_tails(const df_context *context, const df_job &job, const Segment &segment,
-                       int pieces) {
-    Form &form = by_key_columns(forms, segment);
-    return form.kernel.launch(
-        context, {dim3(job.value_heads, pieces), form.threads, form.kernel.typical_shared_bytes()},
-        job, segment);
+df_status launch_tails(const df_context *context, const df_job &job, const Segment &segment) {
+    Kernel &kernel = by_key_columns(forms, segment);
+    const int warps = segment.key_columns > 128 ? kWarpsOf<256> : kWarpsOf<128>;
+    return kernel.launch(context,
+                         {grid_by_head(job, segment), 32 * warps, kernel.typical_shared_bytes()},
+                         job, segment);
 }
 
 } // namespace df::chunked

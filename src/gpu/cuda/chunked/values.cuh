@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/cuda/chunked/pipeline.cuh"
+#include "gpu/gdn_stages.h"
 
 namespace df::chunked {
 
@@ -20,50 +21,45 @@ template <class Element, class Variant> class Values {
         }
     }
 
-    // By one warp, before the block starts.
-    static DF_KERNEL_FN void load_weights(const ScanBlock<Variant> &block) {
-        block.pipeline.convolution.set(
-            Convolution::of(block.job, df_strip_of(&block.job, DF_V, block.head),
-                            block.first_channel() + lane_index() % kRowLanes * kLaneChannels));
-    }
-
-    DF_KERNEL_FN void start(const Piece &piece) {
+    DF_KERNEL_FN void start(const Task &task) {
+        const Piece &piece = task.piece;
         token_ = warp_uniform(piece.first_token) + kValueWarpTokens * warp_;
         end_ = warp_uniform(end_of(piece));
         if constexpr (kBuffers > 0) {
             // A copy moves 16 bytes, so the warp fills two rows of its buffer at a time.
             const int first = token_ - DF_HISTORY_ROWS + lane_ / 16 + lane_ % 16 / 8 * kWarpTokens;
             ahead_ = block_.address(block_.job.inputs[DF_V], piece.sequence.begin + first,
-                                    lane_ % 8 * kRunChannels);
+                                    task.head, lane_ % 8 * kRunChannels);
             for (int i = 0; i < kBuffers; i++) {
                 fetch(token_ + i * kChunk, turn_ + i);
             }
         }
+        convolution_ = Convolution::of(block_.job, strip(task), first_channel());
     }
 
-    DF_KERNEL_FN void give_chunk(const Piece &piece) {
+    DF_KERNEL_FN void give_chunk(const Task &task) {
         Pipeline<Variant> &pipeline = block_.pipeline;
         auto &tile = pipeline.tiles[turn_ % Variant::kTiles];
         DF_NO_UNROLL
         for (int pass = 0; pass < kPasses; pass++) {
             const int offset = kWarpTokens * (pass + lane_ / kRowLanes);
-            const RawRows raw = take(piece, offset);
+            const RawRows raw = take(task, offset);
             wait_until_free(pipeline.tile_is_free, turn_);
             auto *rows = tile.row + kValueWarpTokens * warp_ + offset;
-            convolve<Element>(
-                block_.job, pipeline.convolution, raw, lane_, [&](int t, const Channels &values) {
-                    reinterpret_cast<Packed *>(rows[t])[lane_ % kRowLanes] = pack<Element>(values);
-                });
+            convolve<Element>(block_.job, convolution_, raw, [&](int t, const Channels &values) {
+                reinterpret_cast<Packed *>(rows[t])[lane_ % kRowLanes] = pack<Element>(values);
+            });
         }
         end_turn(pipeline.has_values, turn_);
         if constexpr (kBuffers > 0) {
             warp_barrier();
             fetch(token_ + kBuffers * kChunk, turn_);
-        } else {
-            const df_strip strip = df_strip_of(&block_.job, DF_V, block_.head);
-            prefetch_rows(df_tensor_at(block_.job.inputs[DF_V], piece.sequence.begin, strip.column),
-                          strip.size, token_ + kChunk,
-                          df_min(token_ + kChunk + kValueWarpTokens, end_));
+        }
+        if (kBuffers == 0 || !block_.segment.value_runs_are_aligned) {
+            const df_strip own = piece_of(strip(task), block_.first_channel(), Variant::kWidth);
+            prefetch_rows(
+                df_tensor_at(block_.job.inputs[DF_V], task.piece.sequence.begin, own.column),
+                own.size, token_ + kChunk, df_min(token_ + kChunk + kValueWarpTokens, end_));
         }
         token_ += kChunk;
         turn_++;
@@ -75,9 +71,19 @@ template <class Element, class Variant> class Values {
     static constexpr int kBuffers = Variant::kValueBuffers;
     static_assert(kBuffers == 0 || kPasses == 1);
 
+    DF_KERNEL_FN df_strip strip(const Task &task) const {
+        return df_strip_of(&block_.job, DF_V, task.head);
+    }
+
+    // The lane's, in the head.
+    DF_KERNEL_FN int first_channel() const {
+        return block_.first_channel() + static_cast<int>(lane_ % kRowLanes * kLaneChannels);
+    }
+
     // Rows at the ends of a sequence, or not aligned, are loaded when they are needed.
     DF_KERNEL_FN bool is_buffered(int token) const {
-        return block_.segment.values_are_aligned && token > 0 && token + kValueWarpTokens <= end_;
+        return block_.segment.value_runs_are_aligned && token > 0 &&
+               token + kValueWarpTokens <= end_;
     }
 
     DF_KERNEL_FN auto &buffer(uint32_t turn) const {
@@ -101,7 +107,7 @@ template <class Element, class Variant> class Values {
         ahead_ += kChunk * row_bytes;
     }
 
-    DF_KERNEL_FN RawRows take(const Piece &piece, int offset) const {
+    DF_KERNEL_FN RawRows take(const Task &task, int offset) const {
         if constexpr (kBuffers > 0) {
             if (is_buffered(token_)) {
                 wait_for_all_copies_but<kBuffers - 1>();
@@ -114,16 +120,15 @@ template <class Element, class Variant> class Values {
                 return raw;
             }
         }
-        return load_raw<Element>(
-            block_.job, piece, df_strip_of(&block_.job, DF_V, block_.head), token_ + offset,
-            kept(int(block_.first_channel() + lane_ % kRowLanes * kLaneChannels)),
-            block_.segment.values_are_aligned);
+        return load_raw<Element>(block_.job, task.piece, strip(task), token_ + offset,
+                                 kept(first_channel()), block_.segment.values_are_aligned);
     }
 
     const ScanBlock<Variant> &block_;
     int warp_;
     uint32_t lane_;
     uint32_t turn_ = 0;
+    Convolution convolution_ = {};
     int token_ = 0, end_ = 0;     // the warp's first in the next chunk, and the piece's end
     const char *ahead_ = nullptr; // what this lane fetches next
 };
