@@ -182,7 +182,7 @@ def main() -> None:
         tasks = [(case, share) for share in range(COMPILE_SHARES) for case in cases]
         prepare_peer_quickly(compile_peer, tasks, options.compile_jobs)
     rows = []
-    with torch.inference_mode():
+    with torch.no_grad():  # FLA would not cache what it makes of an inference tensor's cu_seqlens
         for case in cases:
             rows.append(measure(case, options.rounds))
             print(rows[-1], file=sys.stderr)

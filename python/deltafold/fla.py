@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from deltafold._fit import resize, start_final_state
 from deltafold._gdn import gdn_delta
 from deltafold._weights import require_tensor
 
@@ -30,6 +30,7 @@ class _Options(NamedTuple):
     cu_seqlens: Tensor | None
     exact: bool
     dtype: torch.dtype  # of o
+    owns_initial: bool = False  # it is a copy, which may be written
 
 
 def _require_shape(name: str, tensor: object, layout: str, *shape: int) -> None:
@@ -94,6 +95,7 @@ def _run_kernels(
     sequences = _count_sequences(batch, options.cu_seqlens)
     head = (value_size, key_size) if options.state_v_first else (key_size, value_size)
     source = slots = None
+    cu_seqlens = options.cu_seqlens
     if initial is None:
         stored = sequences if options.output_final_state else 1
         state = v.new_zeros(stored, heads, *head, dtype=torch.float32)
@@ -101,12 +103,15 @@ def _run_kernels(
             slots = v.new_zeros(sequences, dtype=torch.int32)
     elif initial.dtype != torch.float32 or not initial.is_contiguous():
         state = initial.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    elif not options.output_final_state:
+    elif options.owns_initial or not options.output_final_state:
         state = initial
-    elif options.cu_seqlens is None and tokens > 0:
+    elif tokens == 0:
+        state = initial.clone()
+    elif cu_seqlens is None:
         source, state = initial, torch.empty_like(initial)
     else:
-        state = initial.clone()  # the kernels write nothing for an empty sequence
+        source = initial
+        state, cu_seqlens = start_final_state(initial, cu_seqlens)
 
     o = v.new_empty(batch, length, heads, value_size, dtype=options.dtype)
     if tokens > 0:
@@ -118,7 +123,7 @@ def _run_kernels(
             gates.beta.reshape(tokens, heads),
             state if options.state_v_first else state.mT,
             None if options.output_final_state else 0,
-            options.cu_seqlens,
+            cu_seqlens,
             slots,
             options.exact,
             log_decay=gates.g.reshape(tokens, heads),
@@ -134,43 +139,59 @@ def _run_kernels(
     return o, state if options.output_final_state else None
 
 
-def _widen(tensor: Tensor, *paddings: int) -> Tensor:
-    """Appends zeros to the last dimension, then to the one before it."""
-    sides = [side for padding in paddings for side in (0, padding)]
-    return functional.pad(tensor, sides) if any(paddings) else tensor
-
-
-def _run_resized(
+def _run_in_pieces(
     q: Tensor, k: Tensor, v: Tensor, gates: _Gates, initial: Tensor | None, options: _Options
 ) -> tuple[Tensor, Tensor | None]:
-    """Zeros in a head change no sum, and a state's rows along V are independent of each other.
-
-    So heads are padded to a size that the kernels take, and a wide value head runs as several.
-    """
+    """A state's rows along V are independent of each other, so a wide head runs as several."""
     key_size, (heads, value_size) = q.shape[3], v.shape[2:]
     pieces = -(-value_size // _LARGEST_HEAD)
-    key_padding, value_padding = -key_size % _HEAD_STEP, -value_size % (_HEAD_STEP * pieces)
-    piece_size = (value_size + value_padding) // pieces
-    q, k = _widen(q, key_padding), _widen(k, key_padding)
-    v = _widen(v, value_padding).reshape(*v.shape[:2], heads * pieces, piece_size)
-    if pieces > 1:
-        g, beta, A_log, dt_bias, beta_is_logit = gates
-        rates = [x if x is None else x.repeat_interleave(pieces) for x in (A_log, dt_bias)]
-        g, beta = g.repeat_interleave(pieces, 2), beta.repeat_interleave(pieces, 2)
-        gates = _Gates(g, beta, rates[0], rates[1], beta_is_logit)
+    if pieces == 1:
+        return _run_kernels(q, k, v, gates, initial, options)
+    narrow = (heads * pieces, value_size // pieces)
+    g, beta, A_log, dt_bias, beta_is_logit = gates
+    rates = [x if x is None else x.repeat_interleave(pieces) for x in (A_log, dt_bias)]
+    g, beta = g.repeat_interleave(pieces, 2), beta.repeat_interleave(pieces, 2)
+    gates = _Gates(g, beta, rates[0], rates[1], beta_is_logit)
     if initial is not None:
-        rows = _widen(initial if options.state_v_first else initial.mT, key_padding, value_padding)
-        initial = rows.reshape(len(rows), heads * pieces, piece_size, q.shape[3])
-    scale = key_size**-0.5 if options.scale is None else options.scale
+        rows = initial if options.state_v_first else initial.mT
+        initial = rows.reshape(len(rows), *narrow, key_size)
 
-    o, final = _run_kernels(
-        q, k, v, gates, initial, options._replace(scale=scale, state_v_first=True)
-    )
+    pieces_of_v = v.reshape(*v.shape[:2], *narrow)
+    o, final = _run_kernels(q, k, pieces_of_v, gates, initial, options._replace(state_v_first=True))
     if final is not None:
-        final = final.view(len(final), heads, pieces * piece_size, q.shape[3])
-        final = final[:, :, :value_size, :key_size]
+        final = final.view(len(final), heads, value_size, key_size)
         final = (final if options.state_v_first else final.mT).contiguous()
-    return o.view(*o.shape[:2], heads, pieces * piece_size)[..., :value_size].contiguous(), final
+    return o.view(v.shape), final
+
+
+def _run_padded(
+    q: Tensor, k: Tensor, v: Tensor, gates: _Gates, initial: Tensor | None, options: _Options
+) -> tuple[Tensor, Tensor | None]:
+    """Zeros in a head change no sum, so heads are padded to sizes that the kernels take."""
+    (key_heads, key_size), (heads, value_size) = q.shape[2:], v.shape[2:]
+    pieces = -(-value_size // _LARGEST_HEAD)
+    wide_key = key_size + -key_size % _HEAD_STEP
+    wide_value = value_size + -value_size % (_HEAD_STEP * pieces)
+    if (wide_key, wide_value) == (key_size, value_size):
+        return _run_in_pieces(q, k, v, gates, initial, options)
+
+    def state_sizes(keys: int, values: int) -> tuple[int, int]:
+        return (values, keys) if options.state_v_first else (keys, values)
+
+    tensors, sizes = [q, k, v], [(key_heads, wide_key), (key_heads, wide_key), (heads, wide_value)]
+    if initial is not None:
+        tensors.append(initial.float())
+        sizes.append(state_sizes(wide_key, wide_value))
+    tensors, cu_seqlens = resize(tensors, sizes, options.cu_seqlens)
+    scale = key_size**-0.5 if options.scale is None else options.scale
+    options = options._replace(scale=scale, cu_seqlens=cu_seqlens, owns_initial=True)
+    initial = None if initial is None else tensors[3]
+
+    o, final = _run_in_pieces(tensors[0], tensors[1], tensors[2], gates, initial, options)
+    if final is None:
+        return resize([o], [(heads, value_size)])[0][0], None
+    (o, final), _ = resize([o, final], [(heads, value_size), state_sizes(key_size, value_size)])
+    return o, final
 
 
 def _run(
@@ -192,8 +213,7 @@ def _run(
             _require_shape("initial_state", initial, "[N, HV, V, K]", *pool, value_size, key_size)
         else:
             _require_shape("initial_state", initial, "[N, HV, K, V]", *pool, key_size, value_size)
-    fits = key_size % _HEAD_STEP == value_size % _HEAD_STEP == 0 and value_size <= _LARGEST_HEAD
-    return (_run_kernels if fits else _run_resized)(q, k, v, gates, initial, options)
+    return _run_padded(q, k, v, gates, initial, options)
 
 
 def chunk_gated_delta_rule(

@@ -48,6 +48,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = call_import_torch() ? NULL : PyModule_Create(&definition);
     if (module && (add_constants(module) || PyModule_AddFunctions(module, gdn_functions) ||
                    PyModule_AddFunctions(module, cache_functions) ||
+                   PyModule_AddFunctions(module, fit_functions) ||
                    PyModule_AddFunctions(module, residual_functions))) {
         Py_CLEAR(module);
     }

@@ -6,6 +6,7 @@
 
 extern PyMethodDef gdn_functions[];
 extern PyMethodDef cache_functions[];
+extern PyMethodDef fit_functions[];
 extern PyMethodDef residual_functions[];
 
 #endif

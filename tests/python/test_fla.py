@@ -54,7 +54,7 @@ def assert_close(actual, expected, dtype=torch.float32):
 @both
 @pytest.mark.parametrize("dtype", BOUNDS)
 @pytest.mark.parametrize("length", [1, 4, 70])
-@pytest.mark.parametrize("sizes", [(32, 48), (128, 128), (60, 100), (16, 520)])
+@pytest.mark.parametrize("sizes", [(32, 48), (128, 128), (60, 100), (7, 9), (16, 520)])
 def test_both_layouts_match_float64_and_keep_the_initial_state(
     device, function, dtype, length, sizes
 ):
