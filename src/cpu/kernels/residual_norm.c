@@ -170,8 +170,9 @@ DF_INLINE vf update_vectors(int32_t format, char *stream, float gain, const floa
     }
     /* Pairs give the tree's first level, and leave half of the vectors zero. */
     vf squares[SPAN / VF_LANES] = {0};
+    const int64_t runs = SPAN / VF_LANES / run;
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < SPAN / VF_LANES / run; i++) {
+    for (int64_t i = 0; i < runs; i++) {
         load_run(format, stream, i * run * VF_LANES, x);
         squares[i] = vf_mul(x[0], x[0]);
         if (format == BF16_PAIRS) {
