@@ -166,9 +166,10 @@ static int32_t equip_blocks(const df_gpu *gpu, const df_job *job, df_window_geom
                          (!job->has_pre || (geometry->moves_history && geometry->tokens == 1));
     geometry->has_multiprocessor = gpu->starts_early && (all_fit_alone || decodes);
 
-    /* Over several waves of large heads, two blocks that load directly do better. */
+    /* Over several waves of large heads, loading directly does better. */
     const bool overlaps_itself = geometry->split_bits > 0 || geometry->members == 1 ||
-                                 all_fit_alone || decodes || !has_tuned_heads(job);
+                                 all_fit_alone || (decodes && !gpu->starts_early) ||
+                                 !has_tuned_heads(job);
     geometry->has_bulk_rows = gpu->has_clusters && geometry->states_are_aligned &&
                               geometry->states_are_packed && overlaps_itself;
     if (lay_out_window(job, geometry) > gpu->shared_bytes) {
@@ -197,8 +198,11 @@ static df_status launch_window(const df_gpu *gpu, const df_job *job) {
                                    .states_are_aligned = states_are_aligned(states),
                                    .states_are_packed = states_are_packed(job)};
     share_out_heads(gpu, job, &geometry);
-    if (lay_out_window(job, &geometry) > gpu->shared_bytes) {
-        /* Too many heads to meet, so the history moves in a launch of its own. */
+    /* The history moves in a launch of its own if the heads are too many to meet, or if meeting in
+     * one block would leave most of the GPU idle. */
+    const bool idles = gpu->launches_are_cheap && !gpu->has_clusters && geometry.members > 1 &&
+                       batch->sequences * job->value_heads <= gpu->multiprocessors;
+    if (idles || lay_out_window(job, &geometry) > gpu->shared_bytes) {
         geometry.moves_history = false;
         share_out_heads(gpu, job, &geometry);
     }

@@ -35,7 +35,8 @@ typedef struct df_gpu {
     int32_t multiprocessors;
     int32_t shared_bytes; /* the most that a block may have */
     bool has_clusters;
-    bool starts_early; /* kernels overlap the one before, up to wait_for_earlier_kernels */
+    bool launches_are_cheap; /* a second costs less than a window on a third of the GPU */
+    bool starts_early;       /* kernels overlap the one before, up to wait_for_earlier_kernels */
     df_status (*launch)(const df_context *context, const df_gdn_launch *launch);
     const df_context *context;
 } df_gpu;

@@ -142,8 +142,8 @@ DF_KERNEL_FN void run_whole_heads(DF_LOCAL WindowBlock<CHUNKS, ROWS> &block) {
         const int own_row = rows.row;
         rows.row += DF_WINDOW_WARPS * kRowsAWarp;
         rows.head = block.head_of(carry_over(rows.row, job.value_size, member));
-        warp_barrier();
         if (member < block.members) {
+            rows.wait_for_reads(block.sequence, turn);
             rows.start_load(block.sequence);
         }
         if (!geometry.has_bulk_rows && geometry.has_multiprocessor && member < block.members &&

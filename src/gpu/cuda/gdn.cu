@@ -35,6 +35,7 @@ df_gpu gpu_of(const df_context *context) {
     return {device.multiprocessors,
             device.max_shared_bytes,
             uses_clusters(context),
+            true,
             device.major >= 9 && !(context->switches & DF_NO_DEPENDENT_LAUNCH),
             launch,
             context};

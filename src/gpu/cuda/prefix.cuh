@@ -273,6 +273,12 @@ DF_KERNEL_FN void publish_barriers() {
     DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+DF_KERNEL_FN void arrive_at(void *barrier) {
+    asm volatile(
+        "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_offset(barrier))
+        : "memory");
+}
+
 // A mailbox is a barrier that counts what other blocks of the cluster have sent, so the exchange
 // needs no fence. One thread opens it before the cluster checks in.
 DF_KERNEL_FN void open_mailbox(float *mailbox) {
@@ -329,6 +335,21 @@ DF_KERNEL_FN void start_bulk_load([[maybe_unused]] void *shared,
                 : "memory");
 }
 
+#define DF_PTX_EVICTING_FIRST(copy, operands)                                                      \
+    "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" copy                 \
+    ".L2::cache_hint " operands ", policy; }"
+
+// For what nothing will read again soon, as is every bulk store.
+DF_KERNEL_FN void start_streaming_bulk_load([[maybe_unused]] void *shared,
+                                            [[maybe_unused]] const void *global,
+                                            [[maybe_unused]] int bytes,
+                                            [[maybe_unused]] void *mailbox) {
+    DF_SM90_PTX(
+        DF_PTX_EVICTING_FIRST(DF_BULK_LOAD, "[%0], [%1], %2, [%3]")::"r"(shared_offset(shared)),
+        "l"(global), "r"(bytes), "r"(shared_offset(mailbox))
+        : "memory");
+}
+
 // Between the writes that a bulk store will read, and its start.
 DF_KERNEL_FN void publish_to_bulk_copies() {
     DF_SM90_PTX("fence.proxy.async.shared::cta;" ::: "memory");
@@ -337,8 +358,8 @@ DF_KERNEL_FN void publish_to_bulk_copies() {
 DF_KERNEL_FN void start_bulk_store([[maybe_unused]] float *global,
                                    [[maybe_unused]] const float *shared,
                                    [[maybe_unused]] int bytes) {
-    DF_SM90_PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-                "cp.async.bulk.commit_group;" ::"l"(global),
+    DF_SM90_PTX(DF_PTX_EVICTING_FIRST("cp.async.bulk.global.shared::cta.bulk_group",
+                                      "[%0], [%1], %2") "cp.async.bulk.commit_group;" ::"l"(global),
                 "r"(shared_offset(shared)), "r"(bytes)
                 : "memory");
 }
