@@ -9,12 +9,23 @@ namespace df {
 
 // A run of rows, of which the first `count` exist. The others repeat the last of those.
 template <int N>
-DF_KERNEL_FN void fetch_rows(df_tensor from, int size, int count, int lane,
-                             DF_LOCAL uint32_t (&bits)[DF_RUN_TOKENS][N]) {
+DF_KERNEL_FN void fetch_some_rows(df_tensor from, int size, int count, int lane,
+                                  DF_LOCAL uint32_t (&bits)[DF_RUN_TOKENS][N]) {
     DF_UNROLL
     for (int t = 0; t < DF_RUN_TOKENS; t++) {
         fetch_row(from, size, lane, bits[t]);
         from.data = kept(from.data + (t + 1 < count ? from.row_bytes : 0));
+    }
+}
+
+// Most runs are whole, and those take far fewer instructions.
+template <int N>
+DF_KERNEL_FN void fetch_rows(df_tensor from, int size, int count, int lane,
+                             DF_LOCAL uint32_t (&bits)[DF_RUN_TOKENS][N]) {
+    if (DF_RARELY(count < DF_RUN_TOKENS)) {
+        fetch_some_rows(from, size, count, lane, bits);
+    } else {
+        fetch_some_rows(from, size, DF_RUN_TOKENS, lane, bits);
     }
 }
 
@@ -40,7 +51,10 @@ DF_KERNEL_FN void store_rows_as(int type, df_tensor to, int size, int count, int
                                 DF_LOCAL const float (&x)[DF_RUN_TOKENS][N]) {
     DF_UNROLL
     for (int t = 0; t < DF_RUN_TOKENS; t++) {
-        store_row_as(type, to.data, t == 0 || t < count ? size : 0, lane, x[t]);
+        store_row_as(type, to.data, size, lane, x[t]);
+        if (DF_RARELY(t + 1 >= count)) {
+            break;
+        }
         to.data = kept(to.data + to.row_bytes);
     }
 }
@@ -57,39 +71,20 @@ DF_KERNEL_FN void store_rows(df_tensor to, int size, int count, int lane,
     }
 }
 
-// A lane's convolution of a strip, which keeps its taps and last inputs from one run to the next.
-template <int N> struct Convolution {
-    float taps[N * DF_TAPS];
-    float before[DF_HISTORY_ROWS][N];
-
-    DF_KERNEL_FN void start(DF_LOCAL const df_job &job, RawViews views, int token,
-                            DF_LOCAL const RunBits<N, DF_RUN_TOKENS> &bits) DF_LOCAL {
-        widen_taps(job.weights, bits.taps, taps);
+template <int N>
+DF_KERNEL_FN void convolve_rows(DF_LOCAL Convolution<N> &convolution, int size,
+                                DF_LOCAL float (&x)[DF_RUN_TOKENS][N]) {
+    DF_UNROLL
+    for (int j = 0; j < N; j++) {
+        if (32 * j >= size) {
+            break;
+        }
         DF_UNROLL
-        for (int i = 0; i < DF_HISTORY_ROWS; i++) {
-            widen_row(bits.x[i], raw_type(views, token - DF_HISTORY_ROWS + i), before[i]);
+        for (int t = 0; t < DF_RUN_TOKENS; t++) {
+            x[t][j] = convolution.next(j, x[t][j]);
         }
     }
-
-    DF_KERNEL_FN void apply(int size, DF_LOCAL float (&x)[DF_RUN_TOKENS][N]) DF_LOCAL {
-        DF_UNROLL
-        for (int j = 0; j < N; j++) {
-            if (32 * j >= size) {
-                break;
-            }
-            DF_UNROLL
-            for (int t = 0; t < DF_RUN_TOKENS; t++) {
-                DF_LOCAL const float *w = taps + DF_TAPS * j;
-                const float sum = gdn_convolve(w[0], w[1], w[2], w[3], before[0][j], before[1][j],
-                                               before[2][j], x[t][j]);
-                before[0][j] = before[1][j];
-                before[1][j] = before[2][j];
-                before[2][j] = x[t][j];
-                x[t][j] = vf_silu(sum);
-            }
-        }
-    }
-};
+}
 
 // Consecutive tokens of one sequence, and the row of the features that the first goes to.
 struct Span {
@@ -154,7 +149,7 @@ DF_KERNEL_FN void prepare_span_strip(DF_LOCAL const df_job &job, df_prompt_call 
         float x[DF_RUN_TOKENS][N];
         widen_rows(bits, views.inputs.type, x);
         if (job.has_pre) {
-            convolution.apply(strip.size, x);
+            convolve_rows(convolution, strip.size, x);
         }
         if (strip.input != DF_V) {
             scale_run(job, strip.input, lane, x);

@@ -213,43 +213,61 @@ DF_KERNEL_FN void scale_run(DF_LOCAL const df_job &job, int input, int lane,
     }
 }
 
+// A lane's convolution of a strip, with its SiLU.
+template <int N> struct Convolution {
+    float taps[N * DF_TAPS];
+    float before[DF_HISTORY_ROWS][N];
+
+    // `bits` are those of a run from `token`.
+    template <int TOKENS>
+    DF_KERNEL_FN void start(DF_LOCAL const df_job &job, RawViews views, int token,
+                            DF_LOCAL const RunBits<N, TOKENS> &bits) DF_LOCAL {
+        widen_taps(job.weights, bits.taps, taps);
+        DF_UNROLL
+        for (int i = 0; i < DF_HISTORY_ROWS; i++) {
+            widen_row(bits.x[i], raw_type(views, token - DF_HISTORY_ROWS + i), before[i]);
+        }
+    }
+
+    // Takes the next raw input of the lane's column j.
+    DF_KERNEL_FN float next(int j, float x) DF_LOCAL {
+        DF_LOCAL const float *w = taps + offset32(j, DF_TAPS);
+        const float sum =
+            gdn_convolve(w[0], w[1], w[2], w[3], before[0][j], before[1][j], before[2][j], x);
+        before[0][j] = before[1][j];
+        before[1][j] = before[2][j];
+        before[2][j] = x;
+        return vf_silu(sum);
+    }
+};
+
 // Makes q, k or v as the delta rule takes them; rows past the run's end mean nothing. With
 // `appends`, the raw inputs also go to the slot's ring, after its history.
 template <int N, int TOKENS>
 DF_KERNEL_FN void prepare_run(DF_LOCAL const df_job &job, RawViews views, Run run, bool appends,
                               int lane, DF_LOCAL const RunBits<N, TOKENS> &bits,
                               DF_LOCAL float (&out)[TOKENS][N]) {
-    float taps[N * DF_TAPS];
-    float x[DF_HISTORY_ROWS + TOKENS][N]; // token t's result replaces its oldest input
-    widen_taps(job.weights, bits.taps, taps);
+    Convolution<N> convolution;
+    convolution.start(job, views, run.first, bits);
     DF_UNROLL
-    for (int i = 0; i < DF_HISTORY_ROWS; i++) {
-        widen_row(bits.x[i], raw_type(views, run.first - DF_HISTORY_ROWS + i), x[i]);
+    for (int i = 0; i < TOKENS * N; i++) {
+        out[i / N][i % N] = 0;
     }
     DF_UNROLL
     for (int t = 0; t < TOKENS; t++) {
         if (t > 0 && t >= run.count) {
             break;
         }
-        widen_row(bits.x[t + 3], views.inputs.type, x[t + 3]);
+        float x[N];
+        widen_row(bits.x[DF_HISTORY_ROWS + t], views.inputs.type, x);
         DF_UNROLL
         for (int j = 0; j < N; j++) {
-            DF_LOCAL const float *w = taps + DF_TAPS * j;
-            x[t][j] = !job.has_pre ? x[t + 3][j]
-                                   : vf_silu(gdn_convolve(w[0], w[1], w[2], w[3], x[t][j],
-                                                          x[t + 1][j], x[t + 2][j], x[t + 3][j]));
+            out[t][j] = job.has_pre ? convolution.next(j, x[j]) : x[j];
         }
         if (appends) {
             const df_tensor row = ring_row(views.ring, views.oldest, views.ring_rows,
                                            DF_HISTORY_ROWS + run.first + t);
-            store_row_as(DF_TYPE_F32, row.data, views.size, lane, x[t + 3]);
-        }
-    }
-    DF_UNROLL
-    for (int t = 0; t < TOKENS; t++) {
-        DF_UNROLL
-        for (int j = 0; j < N; j++) {
-            out[t][j] = x[t][j];
+            store_row_as(DF_TYPE_F32, row.data, views.size, lane, x);
         }
     }
     if (views.input != DF_V) {
