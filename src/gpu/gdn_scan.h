@@ -88,18 +88,19 @@ template <int COLUMNS, int SLABS> struct ScanBlock {
     DF_SHARED float *shared;
     int lane, warp, key_head;
     int heads[SLABS], first_rows[SLABS];
-    int spoken_column; // of the slab whose outputs this lane writes, or -1
+    int spoken_column; // of the slab whose outputs this lane writes if it speaks
 
-    // A block that is short of slabs repeats its last, and so stores that state twice.
+    // A block that is short of slabs repeats its last, and so stores those values twice.
     DF_KERNEL_FN void place_slabs(int first) DF_LOCAL {
         const uint32_t slabs_a_head = job.value_size / DF_SLAB_ROWS;
+        const int last = job.group * int(slabs_a_head) - 1;
+        const int part = slab_part_of(lane);
         DF_UNROLL
         for (int r = 0; r < SLABS; r++) {
-            const uint32_t slab = df_min(first + r, job.group * slabs_a_head - 1);
+            const uint32_t slab = df_min(first + r, last);
             heads[r] = df_value_head(&job, key_head, slab / slabs_a_head);
             first_rows[r] = slab % slabs_a_head * DF_SLAB_ROWS;
-            const bool speaks = slab_part_of(lane) == r && int(slab) == first + r;
-            spoken_column = speaks ? column_of(r) : spoken_column;
+            spoken_column = part >= r ? column_of(r) : spoken_column;
         }
     }
 
@@ -110,6 +111,10 @@ template <int COLUMNS, int SLABS> struct ScanBlock {
     DF_KERNEL_FN DF_GLOBAL float *feature(int input, int row, int column) const DF_LOCAL {
         const int row_at = row * int32_t(job.features[input].row_bytes);
         return reinterpret_cast<DF_GLOBAL float *>(job.features[input].data + row_at) + column;
+    }
+
+    DF_KERNEL_FN DF_GLOBAL float *keys_of(int row) const DF_LOCAL {
+        return feature(DF_Q, key_head * geometry.call.feature_rows + row, 0);
     }
 
     // From row `row` of each slab, in a slot of `pool` or in the carry.
@@ -137,6 +142,20 @@ template <int COLUMNS, int SLABS> struct ScanBlock {
         }
     }
 
+    // Up to DF_WARP tokens. The blocks of a key head share q and k, so one of them `has_keys`.
+    DF_KERNEL_FN void prefetch_tokens(int row, int count, bool has_keys) const DF_LOCAL {
+        if (has_keys) {
+            prefetch_range(keys_of(row), count * 2 * COLUMNS * int(sizeof(float)), lane);
+        }
+        DF_UNROLL
+        for (int r = 0; r < SLABS; r++) {
+            if (lane < count) {
+                prefetch(feature(DF_V, row + lane, column_of(r)));
+                prefetch(feature(DF_A, heads[r] * geometry.call.feature_rows + row + lane, 0));
+            }
+        }
+    }
+
     DF_KERNEL_FN DF_SHARED ScanHeader *header() const DF_LOCAL {
         return reinterpret_cast<DF_SHARED ScanHeader *>(shared);
     }
@@ -149,8 +168,7 @@ template <int COLUMNS, int SLABS> struct ScanBlock {
     }
 
     DF_KERNEL_FN void start_copying_keys(Stretch stretch, DF_SHARED float *to) const DF_LOCAL {
-        DF_GLOBAL const float *from =
-            feature(DF_Q, key_head * geometry.call.feature_rows + stretch.row, 0);
+        DF_GLOBAL const float *from = keys_of(stretch.row);
         const int floats = df_max(stretch.count, 0) * 2 * COLUMNS;
         if (geometry.has_bulk_copies) {
             if (lane == 0) {
@@ -218,7 +236,7 @@ template <int COLUMNS, int SLABS> struct ScanBlock {
             }
         }
         if (stretch.count > 0) {
-            state.advance(staged(stage), stretch.count, row, lane, spoken_column >= 0,
+            state.advance(staged(stage), stretch.count, row, lane,
                           kept(feature(DF_V, stretch.row, spoken_column + row)),
                           job.value_heads * job.value_size);
         }
@@ -233,7 +251,7 @@ template <int COLUMNS, int SLABS>
 DF_KERNEL_FN void gdn_scan(DF_LOCAL const df_job &job, DF_LOCAL const df_scan_geometry &geometry,
                            Place place, DF_SHARED float *shared) {
     typedef ScanBlock<COLUMNS, SLABS> Block;
-    Block block = {job, geometry, shared, lane_of(place), warp_of(place), place.y, {}, {}, -1};
+    Block block = {job, geometry, shared, lane_of(place), warp_of(place), place.y, {}, {}, 0};
     block.place_slabs(place.x * SLABS);
     const bool feeds = block.warp == DF_PROMPT_WARPS;
     if (geometry.has_bulk_copies && feeds && block.lane == 0) {
@@ -258,12 +276,17 @@ DF_KERNEL_FN void gdn_scan(DF_LOCAL const df_job &job, DF_LOCAL const df_scan_ge
             }
         }
         if (most_tokens == 0) {
+            // A later pass was prepared so long ago that it may have left the L2 cache.
+            if (feeds && stretch.count >= 0 && geometry.pass.begin > 0) {
+                block.prefetch_tokens(stretch.row, df_min(finder.end - finder.done, DF_WARP),
+                                      place.x == 0);
+            }
             wait_for_earlier_kernels();
         }
         if (feeds) {
             block.feed(stretch, stage, place.x + place.y == 0);
         }
-        most_tokens = df_min(2 * most_tokens + 32, geometry.stage_tokens);
+        most_tokens = df_min(2 * most_tokens + DF_WARP, geometry.stage_tokens);
         block_barrier();
         stretch = block.header()->stretches[stage];
         stretch.count = warp_uniform(stretch.count);

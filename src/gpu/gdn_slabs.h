@@ -183,13 +183,14 @@ template <int COLUMNS, int SLABS> struct Slabs {
         }
     }
 
-    // Runs `count` staged tokens, at least one. If the lane `speaks`, it writes the outputs of the
-    // slab that its part names.
+    // Runs `count` staged tokens, at least one. A lane whose part names a slab speaks for it, and
+    // writes its outputs from `o` on.
     // A warp has its scheduler to itself, so it must hide its own latencies. A turn therefore sums
     // the output of the token before, and ends by starting the token after.
     // The speed depends on the order of these lines, which the compiler's schedule follows loosely.
-    DF_KERNEL_FN void advance(StagedSlabs at, int count, int row, int lane, bool speaks,
-                              DF_GLOBAL float *o, int o_stride) DF_LOCAL {
+    DF_KERNEL_FN void advance(StagedSlabs at, int count, int row, int lane, DF_GLOBAL float *o,
+                              int o_stride) DF_LOCAL {
+        const bool speaks = slab_part_of(lane) < SLABS;
         Token token;
         load_scalars(at.scalars, row, token);
         load_key(at.keys + COLUMNS, lane, token.k);

@@ -251,7 +251,7 @@ DF_KERNEL_FN void prepare_run(DF_LOCAL const df_job &job, RawViews views, Run ru
     convolution.start(job, views, run.first, bits);
     DF_UNROLL
     for (int i = 0; i < TOKENS * N; i++) {
-        out[i / N][i % N] = 0;
+        out[i / N][i % N] = f32_from_bits(bits.x[DF_HISTORY_ROWS + i / N][i % N]); // costs nothing
     }
     DF_UNROLL
     for (int t = 0; t < TOKENS; t++) {
