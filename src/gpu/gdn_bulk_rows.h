@@ -9,7 +9,7 @@
 namespace df {
 
 // Rows lie in pieces of 4. A gap after every other piece, from the first on, puts the next in other
-// banks. The first gap of a copy holds its two barriers.
+// banks. The first gap of a copy holds its mailbox.
 struct Pieces {
     DF_SHARED float *first;
     int key_size;
@@ -17,8 +17,6 @@ struct Pieces {
     DF_KERNEL_FN int floats() const DF_LOCAL { return kWarpRows / 2 * key_size; }
     DF_KERNEL_FN int pair_floats() const DF_LOCAL { return 2 * floats() + DF_BULK_GAP; }
     DF_KERNEL_FN DF_SHARED float *mailbox() const DF_LOCAL { return first + floats(); }
-
-    DF_KERNEL_FN DF_SHARED float *emptied() const DF_LOCAL { return mailbox() + 2; }
 
     DF_KERNEL_FN Pieces from_row(int row) const DF_LOCAL {
         return {first + offset32(row / kWarpRows, pair_floats()), key_size};
@@ -75,7 +73,7 @@ struct BulkRows {
 
     DF_KERNEL_FN void open() const DF_LOCAL {
         if (geometry.has_bulk_rows && is_elected()) {
-            init_barrier(pieces.emptied(), DF_WARP);
+
             open_mailbox(pieces.mailbox());
         }
         warp_barrier();
@@ -97,11 +95,11 @@ struct BulkRows {
     }
 
     // Between reading the rows and loading others. Reads can queue behind stores for longer than a
-    // copy takes to arrive, and a warp barrier does not wait for them.
-    DF_KERNEL_FN void wait_for_reads(df_sequence sequence, int earlier) const DF_LOCAL {
+    // copy takes to arrive, and no barrier waits for them without the fence.
+    DF_KERNEL_FN void wait_for_reads(df_sequence sequence) const DF_LOCAL {
         if (loads_in_bulk(sequence)) {
-            arrive_at(pieces.emptied());
-            wait_for_phase(pieces.emptied(), earlier & 1);
+            publish_to_bulk_copies();
+            warp_barrier();
         }
     }
 

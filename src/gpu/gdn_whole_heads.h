@@ -128,7 +128,6 @@ DF_KERNEL_FN void run_whole_heads(DF_LOCAL WindowBlock<CHUNKS, ROWS> &block) {
     }
     DF_NO_UNROLL
     for (int turn = 0; member < block.members; turn++) {
-
         State<CHUNKS, ROWS> state;
         if (rows.loads_in_bulk(block.sequence)) {
             rows.wait_for_load(block.sequence, turn);
@@ -143,7 +142,7 @@ DF_KERNEL_FN void run_whole_heads(DF_LOCAL WindowBlock<CHUNKS, ROWS> &block) {
         rows.row += DF_WINDOW_WARPS * kRowsAWarp;
         rows.head = block.head_of(carry_over(rows.row, job.value_size, member));
         if (member < block.members) {
-            rows.wait_for_reads(block.sequence, turn);
+            rows.wait_for_reads(block.sequence);
             rows.start_load(block.sequence);
         }
         if (!geometry.has_bulk_rows && geometry.has_multiprocessor && member < block.members &&

@@ -69,6 +69,31 @@ static void check_geometries(Check *check) {
     }
 }
 
+/* A warp stores the state after each token, so its reads of the next rows queue behind that. */
+static void check_crowded_stores(Check *check, df_gdn_shape shape) {
+    enum { SEQUENCES = 6, TOKENS = 3 * SEQUENCES, RUNS = 20 };
+    begin_case(check, "%s, a checkpoint at every token", shape_text(&shape).text);
+    Problem problem = random_problem(&check->random, shape, DF_BF16, TOKENS, SEQUENCES + TOKENS);
+    int32_t rows[TOKENS];
+    int32_t slots[TOKENS];
+    for (int32_t i = 0; i < TOKENS; i++) {
+        rows[i] = i;
+        slots[i] = SEQUENCES + i;
+    }
+    problem.batch.sequences = SEQUENCES;
+    problem.batch.checkpoints = TOKENS;
+    problem.batch.checkpoint_rows = rows;
+    problem.batch.checkpoint_slots = slots;
+    const Outcome want = expected_outcome(check, &problem);
+    for (int32_t run = 0; run < RUNS && !check->failed; run++) {
+        Scope scope = scope_open();
+        const Placed placed = place_problem(check->device, &problem, &packed_layout);
+        expect_run(check, &placed, &want);
+        scope_close(scope);
+    }
+    end_case(check);
+}
+
 void check_shapes(Check *check) {
     if (check->device->is_gpu || !check->lean) {
         check_geometries(check);
@@ -88,6 +113,9 @@ void check_shapes(Check *check) {
     check_shape(check, shape_of(1, DF_MAX_HEADS, 16, 16), PROMPT);
     if (check->lean) {
         return;
+    }
+    if (check->device->is_gpu) {
+        check_crowded_stores(check, shape_of(1, 1, 256, 256));
     }
     check_all_routes(check, shape_of(2, 4, 96, 192));
     check_all_routes(check, shape_of(4, 4, 64, 64));

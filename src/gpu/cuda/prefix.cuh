@@ -273,12 +273,6 @@ DF_KERNEL_FN void publish_barriers() {
     DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-DF_KERNEL_FN void arrive_at(void *barrier) {
-    asm volatile(
-        "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_offset(barrier))
-        : "memory");
-}
-
 // A mailbox is a barrier that counts what other blocks of the cluster have sent, so the exchange
 // needs no fence. One thread opens it before the cluster checks in.
 DF_KERNEL_FN void open_mailbox(float *mailbox) {
@@ -350,7 +344,7 @@ DF_KERNEL_FN void start_streaming_bulk_load([[maybe_unused]] void *shared,
         : "memory");
 }
 
-// Between the writes that a bulk store will read, and its start.
+// Between a thread's accesses to shared memory and a bulk copy from or to the same place.
 DF_KERNEL_FN void publish_to_bulk_copies() {
     DF_SM90_PTX("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -146,8 +146,7 @@ DF_KERNEL_FN void let_later_kernels_start() {}
 DF_KERNEL_FN void cluster_check_in() {}
 DF_KERNEL_FN void cluster_wait() {}
 DF_KERNEL_FN void wait_for_phase(threadgroup float *, uint32_t) {}
-DF_KERNEL_FN void init_barrier(threadgroup float *, int) {}
-DF_KERNEL_FN void arrive_at(threadgroup float *) {}
+
 DF_KERNEL_FN void open_mailbox(threadgroup float *) {}
 DF_KERNEL_FN void expect_mail(threadgroup float *, int) {}
 DF_KERNEL_FN void send_to_block_if(bool, threadgroup const float *, threadgroup float *, int) {}

@@ -11,7 +11,10 @@ class Barrier {
     // One thread calls it, before a block barrier.
     DF_KERNEL_FN void init(int arrivals) { init_barrier(this, arrivals); }
 
-    DF_KERNEL_FN void arrive() { arrive_at(this); }
+    DF_KERNEL_FN void arrive() {
+        asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address())
+                     : "memory");
+    }
 
     // Waits for the end of phase number `phase`, which must be the current one or the one before.
     DF_KERNEL_FN void wait(uint32_t phase) { wait_for_phase(this, phase % 2); }
