@@ -11,6 +11,8 @@ enum {
     OVERLAPPED_PASS_BYTES = 32 << 20,
     STAGE_WARPS_A_MULTIPROCESSOR = 12, /* for the value heads alone */
     MOST_STAGE_TOKENS = 64,
+    MANY_SEQUENCES = 16,
+    SHORT_TOKENS = 32,
     ALIGNMENT = 256,
 };
 
@@ -76,11 +78,15 @@ static int32_t fastest_scan(const df_gpu *gpu, const df_job *job, int32_t sequen
     return fastest;
 }
 
-/* A block runs its sequences one after another, so it needs no company to keep busy. */
+/* A block runs its sequences one after another, and gains from company only if they are so short
+ * that it often waits for a state. */
 static df_status launch_scan(const df_gpu *gpu, const df_job *job, int32_t scan,
                              df_scan_geometry geometry) {
     const int32_t blocks = blocks_a_key_head(job, scan) * job->key_heads;
-    const bool runs_alone = gpu->starts_early && blocks <= gpu->multiprocessors;
+    const bool are_many_and_short =
+        job->batch.sequences >= MANY_SEQUENCES && job->batch.max_length <= SHORT_TOKENS;
+    const bool runs_alone =
+        gpu->starts_early && blocks <= gpu->multiprocessors && !are_many_and_short;
     const int32_t places = gpu->multiprocessors * (runs_alone ? 1 : 2);
     geometry.sequence_step = df_max(df_min(places / blocks, job->batch.sequences), 1);
     const int32_t columns = scans[scan].columns;

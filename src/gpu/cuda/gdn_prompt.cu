@@ -7,14 +7,12 @@ namespace df {
 namespace {
 
 // Few registers, so that several blocks fit beside one of the scan.
+constexpr int blocks_that_fit(int n, int form) { return n > 4 ? 2 : form == DF_FORM_ANY ? 4 : 5; }
+constexpr int kThreads = DF_PROMPT_WARPS * DF_WARP;
+
 template <int N, int FORM>
-__global__
-__launch_bounds__(DF_PROMPT_WARPS *DF_WARP,
-                  N > 4 ? 2
-                  : FORM == DF_FORM_ANY
-                      ? 4
-                      : 5) void stages(const __grid_constant__ df_job job,
-                                       const __grid_constant__ df_stages_geometry geometry) {
+__global__ __launch_bounds__(kThreads, blocks_that_fit(N, FORM)) void stages(
+    const __grid_constant__ df_job job, const __grid_constant__ df_stages_geometry geometry) {
     gdn_stages<N>(job_in_form<FORM>(job), geometry, here());
 }
 
