@@ -11,8 +11,13 @@ enum {
     DF_GATE_THREADS = 128
 };
 
-/* The kernels for aligned bf16 and f32 streams hold several streams a block. */
-typedef enum df_norm_variant { DF_NORM_BF16, DF_NORM_F32, DF_NORM_GENERAL } df_norm_variant;
+/* The kernels for aligned streams hold several streams a block. */
+typedef enum df_norm_variant {
+    DF_NORM_BF16,
+    DF_NORM_F32,
+    DF_NORM_GENERAL,
+    DF_NORM_F16
+} df_norm_variant;
 
 /* Block (x, y) takes token x, and streams from y * streams on. */
 typedef struct df_norm_geometry {
@@ -37,12 +42,13 @@ DF_INLINE df_norm_geometry df_norm_geometry_of(DF_LOCAL const df_residual_job *j
                          df_has_aligned_rows(job->block) && df_has_aligned_rows(job->shared) &&
                          df_has_aligned_rows(job->expert_outputs);
     df_norm_geometry geometry;
-    geometry.variant = !aligned || job->r.type == DF_TYPE_F16 ? DF_NORM_GENERAL
-                       : job->r.type == DF_TYPE_BF16          ? DF_NORM_BF16
-                                                              : DF_NORM_F32;
+    geometry.variant = !aligned                      ? DF_NORM_GENERAL
+                       : job->r.type == DF_TYPE_F16  ? DF_NORM_F16
+                       : job->r.type == DF_TYPE_BF16 ? DF_NORM_BF16
+                                                     : DF_NORM_F32;
     /* A block a stream repeats the fold, which pays only while multiprocessors would be idle. */
-    const bool per_stream =
-        geometry.variant == DF_NORM_GENERAL || job->tokens <= multiprocessors / 2;
+    const int32_t few = multiprocessors * (job->top_k > 0 ? 1 : df_type_bytes(job->r.type)) / 2;
+    const bool per_stream = geometry.variant == DF_NORM_GENERAL || job->tokens <= few;
     geometry.streams = per_stream ? 1 : DF_NORM_MAX_STREAMS;
     geometry.blocks_x = job->tokens;
     geometry.blocks_y = df_ceil_div(job->streams, geometry.streams);

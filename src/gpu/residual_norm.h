@@ -39,15 +39,16 @@ DF_KERNEL_FN Run fold_run(Run sum, float weight, Run term) {
     return sum;
 }
 
-template <bool kAligned>
+// With kBatch rows in flight.
+template <bool kAligned, int kBatch>
 DF_KERNEL_FN Run sum_experts(DF_LOCAL const df_residual_job *job, int token, int column) {
     Run sum = {};
-    for (int first = 0; first < job->top_k; first += 2) {
-        StoredRun terms[2];
-        int rows[2];
-        uint32_t weights[2];
+    for (int first = 0; first < job->top_k; first += kBatch) {
+        StoredRun terms[kBatch];
+        int rows[kBatch];
+        uint32_t weights[kBatch];
         DF_UNROLL
-        for (int i = 0; i < 2; i++) {
+        for (int i = 0; i < kBatch; i++) {
             rows[i] = first + i < job->top_k
                           ? job->expert_rows[int64_t(token) * job->top_k + first + i]
                           : DF_DROPPED_EXPERT;
@@ -57,7 +58,7 @@ DF_KERNEL_FN Run sum_experts(DF_LOCAL const df_residual_job *job, int token, int
                                           rows[i] == DF_DROPPED_EXPERT ? 0 : job->width - column);
         }
         DF_UNROLL
-        for (int i = 0; i < 2; i++) {
+        for (int i = 0; i < kBatch; i++) {
             if (rows[i] != DF_DROPPED_EXPERT) {
                 sum = fold_run(sum, widen(weights[i], job->expert_weights.type),
                                widen(job->expert_outputs.type, terms[i]));
@@ -67,12 +68,12 @@ DF_KERNEL_FN Run sum_experts(DF_LOCAL const df_residual_job *job, int token, int
     return sum;
 }
 
-template <bool kAligned>
+template <bool kAligned, int kBatch>
 DF_KERNEL_FN Run block_run(DF_LOCAL const df_residual_job *job, int token, int column) {
     const int count = job->width - column;
     Run sum = {};
     if (job->top_k > 0) {
-        sum = sum_experts<kAligned>(job, token, column);
+        sum = sum_experts<kAligned, kBatch>(job, token, column);
     }
     const StoredRun block =
         load_run<kAligned>(df_tensor_at(job->block, token, column), job->top_k > 0 ? 0 : count);
@@ -130,16 +131,20 @@ DF_KERNEL_FN df_tensor stream_of(DF_LOCAL const df_residual_job *job, int token,
                                  int column) {
     df_tensor at = df_stream_at(job, token, stream, 0);
     if (kVariant != DF_NORM_GENERAL) {
-        at = known_as < kVariant == DF_NORM_BF16 ? DF_TYPE_BF16 : DF_TYPE_F32 > (at);
+        constexpr int kType = kVariant == DF_NORM_BF16  ? DF_TYPE_BF16
+                              : kVariant == DF_NORM_F16 ? DF_TYPE_F16
+                                                        : DF_TYPE_F32;
+        at = known_as<kType>(at);
     }
     return df_tensor_at(at, 0, column);
 }
 
-template <df_norm_variant kVariant>
+// kIsBrief is for one stream a block and few blocks: it spends registers to wait for fewer loads.
+template <df_norm_variant kVariant, bool kIsBrief = false>
 DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_geometry geometry,
                                  Place place, DF_SHARED NormShared *shared) {
     constexpr bool kAligned = kVariant != DF_NORM_GENERAL;
-    constexpr int kStreams = kAligned ? DF_NORM_MAX_STREAMS : 1;
+    constexpr int kStreams = kAligned && !kIsBrief ? DF_NORM_MAX_STREAMS : 1;
     const int type = stream_of<kVariant>(job, 0, 0, 0).type;
     const int token = place.x;
     const int first = place.y * geometry.streams;
@@ -149,6 +154,7 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
     const int own = lane_of(place) < streams ? lane_of(place) : 0;
 
     StoredRun held[kStreams];
+    StoredRun weight = {};
     float total = 0.0F;
     int start = 0;
     for (;; start += pass_columns) {
@@ -159,9 +165,13 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
             held[c] = load_run<kAligned>(stream_of<kVariant>(job, token, first + c, column),
                                          c < streams ? count : 0);
         }
+        if (kIsBrief) {
+            weight = load_run<kAligned>(df_tensor_at(job->norm, 0, first * job->width + column),
+                                        job->xn.data ? count : 0);
+        }
         if (job->inject.data && check_experts(job, place)) {
             const uint32_t inject = fetch_column(df_tensor_at(job->inject, token, 0), first + own);
-            const Run block = block_run<kAligned>(job, token, column);
+            const Run block = block_run < kAligned, kIsBrief ? 5 : 2 > (job, token, column);
             const float gain = residual_gain(job, widen(inject, job->inject.type));
             DF_UNROLL
             for (int c = 0; c < kStreams; c++) {
@@ -207,9 +217,10 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
                 held[c] = load_run<kAligned>(stream_of<kVariant>(job, token, first + c, column));
             }
             const int channel = (first + c) * job->width + column;
-            const Run xn =
-                normed_run(job, widen(type, held[c]), shuffle_from(scale, c),
-                           load_run<kAligned>(df_tensor_at(job->norm, 0, channel), count));
+            if (!kIsBrief || !is_held) {
+                weight = load_run<kAligned>(df_tensor_at(job->norm, 0, channel), count);
+            }
+            const Run xn = normed_run(job, widen(type, held[c]), shuffle_from(scale, c), weight);
             store_run<kAligned>(df_tensor_at(job->xn, token, channel), narrow(job->xn.type, xn),
                                 count);
         }

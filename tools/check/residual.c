@@ -113,10 +113,8 @@ static void check_folds(Check *check) {
 }
 
 /* Every placement, and a token alone, must give the bits of the packed call. */
-static void check_shape(Check *check, ResidualShape shape, int32_t tokens) {
+static void check_shape(Check *check, ResidualShape shape, int32_t tokens, ResidualTypes types) {
     Random *random = &check->random;
-    ResidualTypes types = {(df_dtype)random_int(random, 0, 2), (df_dtype)random_int(random, 0, 2),
-                           DF_F32};
     WriteForm form = (WriteForm)(check->cases % WRITE_FORMS);
     begin_residual_case(check, "shape", shape, types, form, tokens);
     ResidualProblem problem = random_residual(random, shape, types, form, tokens);
@@ -132,16 +130,31 @@ static void check_shape(Check *check, ResidualShape shape, int32_t tokens) {
     end_case(check);
 }
 
+static ResidualTypes random_types(Random *random) {
+    df_dtype streams = (df_dtype)random_int(random, 0, DTYPE_COUNT - 1);
+    return (ResidualTypes){streams, (df_dtype)random_int(random, 0, DTYPE_COUNT - 1), DF_F32};
+}
+
 static void check_shapes_and_layouts(Check *check) {
     static const int32_t widths[] = {1, 7, 16, 100, 256, 264, 2560, 4096, 4104, 9001};
+    /* Many tokens make a GPU launch by token, and few by stream. */
+    int32_t many = check->device->is_gpu ? 300 : 70;
+    Random *random = &check->random;
     for (int32_t streams = 1; streams <= DF_MAX_STREAMS; streams += check->lean ? 3 : 1) {
         for (int32_t i = 0; i < COUNT(widths); i++) {
-            /* Many tokens make a GPU launch by token, and few by stream. */
-            check_shape(check, (ResidualShape){streams, widths[i], 0}, widths[i] < 300 ? 150 : 3);
+            check_shape(check, (ResidualShape){streams, widths[i], 0}, widths[i] < 300 ? many : 3,
+                        random_types(random));
         }
     }
     for (int32_t i = 0; i < (check->lean ? 0 : WRITE_FORMS); i++) {
-        check_shape(check, (ResidualShape){5, 4104, 0}, 70);
+        check_shape(check, (ResidualShape){5, 4104, 0}, many, random_types(random));
+    }
+    /* For few tokens, CUDA has kernels for each pair of types. */
+    for (int32_t i = 0; i < DTYPE_COUNT * DTYPE_COUNT * WRITE_FORMS; i++) {
+        int32_t pair = i / WRITE_FORMS;
+        ResidualTypes types = {(df_dtype)(pair / DTYPE_COUNT), (df_dtype)(pair % DTYPE_COUNT),
+                               DF_F32};
+        check_shape(check, (ResidualShape){3, 520, 0}, 3, types);
     }
 }
 

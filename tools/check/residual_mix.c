@@ -131,14 +131,35 @@ static const ResidualTypes type_sets[] = {{DF_BF16, DF_BF16, DF_BF16},
 static void check_small_shapes(Check *check) {
     static const ResidualShape shapes[] = {{4, 192, 320}, {1, 64, 32}, {8, 128, 96},
                                            {3, 77, 5},    {5, 40, 24}, {2, 24, DF_MAX_RANK}};
-    static const int32_t lengths[] = {3, 8, 9, 33, 130};
+    static const int32_t lengths[] = {3, 8, 9, 33, 130, 19, 200};
+    /* The last two differ from the others only on a GPU. */
+    int32_t count = (COUNT(lengths) - (check->device->is_gpu ? 0 : 2)) * COUNT(type_sets);
     Random *random = &check->random;
     for (int32_t s = 0; s < COUNT(shapes); s++) {
-        for (int32_t i = 0; i < COUNT(lengths) * COUNT(type_sets); i += check->lean ? 6 : 1) {
+        for (int32_t i = 0; i < count; i += check->lean ? 6 : 1) {
             check_mix(check, shapes[s], type_sets[(i + s) % COUNT(type_sets)],
                       (WriteForm)random_int(random, 0, WRITE_FORMS - 1),
                       lengths[i / COUNT(type_sets)], (Placement)(random_int(random, 0, 4) / 2));
         }
+    }
+}
+
+/* Sizes at which a GPU's blocks take many steps, or its splits fill the chip. */
+static void check_gpu_geometries(Check *check) {
+    static const struct {
+        ResidualShape shape;
+        int32_t type_set, tokens;
+        Placement placement;
+    } cases[] = {{{4, 2560, 320}, 0, 64, PACKED},   {{4, 2560, 320}, 1, 300, PACKED},
+                 {{4, 2560, 320}, 2, 129, GAPPED},  {{1, 4160, 64}, 0, 40, PACKED},
+                 {{7, 1024, 32}, 0, 33, GAPPED},    {{3, 1096, 360}, 0, 1030, PACKED},
+                 {{5, 520, 136}, 2, 700, GAPPED},   {{3, 1001, 100}, 3, 520, PACKED},
+                 {{4, 1024, 128}, 0, 900, AWKWARD}, {{1, 16392, 8}, 1, 50, PACKED},
+                 {{4, 2560, 320}, 0, 31, PACKED},   {{4, 2560, 320}, 0, 257, GAPPED},
+                 {{2, 4160, 1000}, 2, 12, PACKED}};
+    for (int32_t i = 0; i < COUNT(cases); i++) {
+        check_mix(check, cases[i].shape, type_sets[cases[i].type_set], (WriteForm)(i % WRITE_FORMS),
+                  cases[i].tokens, cases[i].placement);
     }
 }
 
@@ -158,11 +179,15 @@ void check_residual_mix(Check *check) {
     /* Many steps for each block, and more tokens than one part. */
     check_mix(check, (ResidualShape){4, 448, 32}, bf16, BLOCK_WRITE, check->lean ? 200 : 2100,
               PACKED);
+    check_mix(check, (ResidualShape){3, 72, 360}, bf16, NO_WRITE, 40, PACKED);
     if (check->lean) {
         return;
     }
     check_mix(check, (ResidualShape){2, 64, 32}, type_sets[1], COMBINE_FOLD, 2060, GAPPED);
     check_mix(check, (ResidualShape){8, 1088, 64}, bf16, MOE_FOLD, 300, GAPPED);
+    if (check->device->is_gpu) {
+        check_gpu_geometries(check);
+    }
     check_window_invariance(check, headline_residual, DF_BF16);
     check_mix(check, headline_residual, bf16, BLOCK_WRITE, 4, PACKED);
     check_mix(check, headline_residual, type_sets[1], BLOCK_WRITE, 20, PACKED);

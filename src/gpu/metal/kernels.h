@@ -97,6 +97,7 @@ enum { DF_METAL_TOKEN_BYTES = 5120, DF_METAL_MOST_BYTES = 32768 };
     X(df_on_slots,      ON_SLOTS, 0,                  512, 64,                   on_slots)         \
     X(df_norm_bf16,     NORM,     DF_NORM_BF16,       512, 256, norm<DF_NORM_BF16>)                \
     X(df_norm_f32,      NORM,     DF_NORM_F32,        512, 256, norm<DF_NORM_F32>)                 \
+    X(df_norm_f16,      NORM,     DF_NORM_F16,        512, 256, norm<DF_NORM_F16>)                 \
     X(df_norm_any,      NORM,     DF_NORM_GENERAL,    512, 256, norm<DF_NORM_GENERAL>)
 
 #define DF_METAL_KERNELS_WITHOUT_MEMORY(X)                                                         \

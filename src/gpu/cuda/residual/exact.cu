@@ -1,5 +1,5 @@
 // Entry points of the gated residual's exact kernels.
-#include "gpu/cuda/residual/mix.cuh"
+#include "gpu/cuda/residual/foresight.cuh"
 
 #include "gpu/cuda/gdn_kernels.cuh"
 
@@ -29,6 +29,47 @@ DF_KERNEL_FN void prefetch_experts(const df_residual_job &job, df_norm_geometry 
                            job.width * df_type_bytes(job.expert_outputs.type), lane_of(place));
         }
     }
+}
+
+// For few tokens, whose time is that of one block's instructions. It takes one stream, and knows
+// that block, shared, the experts' outputs, the norm's weight and xn all have the type kType.
+// Blocks past the last token are spare.
+template <df_norm_variant kVariant, int kType, bool kHasExperts>
+__global__ __launch_bounds__(DF_NORM_MAX_THREADS, kHasExperts ? 1 : 2) void brief_norm_kernel(
+    const __grid_constant__ df_residual_job given, df_norm_geometry geometry,
+    const __grid_constant__ Foresight foresight) {
+    __shared__ NormShared shared;
+    df_residual_job job = given;
+    const Place place = here();
+    if (place.x >= job.tokens) {
+        foresight.prefetch_share((place.x - job.tokens) * job.streams + place.y);
+        return;
+    }
+    job.block = known_as<kType>(job.block);
+    job.shared = known_as<kType>(job.shared);
+    job.expert_outputs = known_as<kType>(job.expert_outputs);
+    job.norm = known_as<kType>(job.norm);
+    job.xn = known_as<kType>(job.xn);
+    job.top_k = kHasExperts ? job.top_k : 0;
+    geometry.streams = 1;
+    const int column = df_min(place.index * DF_RUN, job.width - 1);
+    const auto prefetch_if_given = [](df_tensor tensor, int row, int at) {
+        if (tensor.data) {
+            prefetch(df_tensor_at(tensor, row, at).data);
+        }
+    };
+    prefetch(stream_of<kVariant>(&job, place.x, place.y, column).data);
+    prefetch_if_given(job.inject, place.x, place.y);
+    prefetch_if_given(job.block, place.x, column);
+    prefetch_if_given(job.shared, place.x, column);
+    prefetch_if_given(job.shared_gate, place.x, 0);
+    prefetch_if_given(job.norm, 0, place.y * job.width + column);
+    if (kHasExperts) {
+        prefetch_if_given(job.expert_weights, place.x, 0);
+        prefetch(job.expert_rows + int64_t{place.x} * job.top_k);
+    }
+    wait_after_setup();
+    write_and_norm<kVariant, true>(&job, geometry, place, &shared);
 }
 
 // Blocks spend much of their life not reading, so each fetches for the one `ahead` tokens on.
@@ -63,18 +104,58 @@ __launch_bounds__(DF_GATE_THREADS) void gate_kernel(const __grid_constant__ df_r
 // By variant.
 Kernel norm_kernels[] = {{"residual_norm_bf16", norm_kernel<DF_NORM_BF16>},
                          {"residual_norm_f32", norm_kernel<DF_NORM_F32>},
-                         {"residual_norm_general", norm_kernel<DF_NORM_GENERAL>}};
+                         {"residual_norm_general", norm_kernel<DF_NORM_GENERAL>},
+                         {"residual_norm_f16", norm_kernel<DF_NORM_F16>}};
+
+#define DF_BRIEF_KERNELS(NAME, VARIANT, TYPE)                                                      \
+    {                                                                                              \
+        {"residual_brief_norm_" NAME, brief_norm_kernel<VARIANT, TYPE, false>}, {                  \
+            "residual_brief_combine_" NAME, brief_norm_kernel<VARIANT, TYPE, true>                 \
+        }                                                                                          \
+    }
+
+// By the streams' type, if all have it; then for f32 streams, by the others' type.
+Kernel brief_kernels[][2] = {DF_BRIEF_KERNELS("f32", DF_NORM_F32, DF_TYPE_F32),
+                             DF_BRIEF_KERNELS("bf16", DF_NORM_BF16, DF_TYPE_BF16),
+                             DF_BRIEF_KERNELS("f16", DF_NORM_F16, DF_TYPE_F16),
+                             DF_BRIEF_KERNELS("f32_bf16", DF_NORM_F32, DF_TYPE_BF16),
+                             DF_BRIEF_KERNELS("f32_f16", DF_NORM_F32, DF_TYPE_F16)};
 Kernel gate_and_mean_kernel("residual_gate", gate_kernel);
+
+Kernel *brief_kernel_for(const df_residual_job &job) {
+    const df_tensor written = job.top_k > 0 ? job.expert_outputs : job.block;
+    const int type = written.data ? written.type : job.norm.type;
+    for (const df_tensor &tensor : {job.shared, job.norm, job.xn}) {
+        if (tensor.data && tensor.type != type) {
+            return nullptr;
+        }
+    }
+    if (job.r.type != type && job.r.type != DF_TYPE_F32) {
+        return nullptr;
+    }
+    return &brief_kernels[job.r.type == type ? type : type + 2][job.top_k > 0];
+}
 
 } // namespace
 
 df_status launch_norm(const df_context *context, const df_residual_job *job) {
+    constexpr int kSpareBlocks = 16;
     df_residual_job own = *job;
     own.fault = fault_word(context);
     const int multiprocessors = current_device().multiprocessors;
     const df_norm_geometry geometry = df_norm_geometry_of(job, multiprocessors);
+    dim3 grid(geometry.blocks_x, geometry.blocks_y);
+    const bool is_brief = geometry.variant != DF_NORM_GENERAL && geometry.streams == 1;
+    if (Kernel *brief = is_brief ? brief_kernel_for(own) : nullptr) {
+        Foresight foresight;
+        if (own.down.data && own.tokens <= kMostThinTokens && may_start_early(context)) {
+            const int spare = df_ceil_div(kSpareBlocks, own.streams);
+            foresight = Foresight(own, spare * own.streams, false);
+            grid.x += spare;
+        }
+        return brief->launch(context, {grid, geometry.threads}, own, geometry, foresight);
+    }
     const int ahead = 2 * multiprocessors / df_type_bytes(job->r.type);
-    const dim3 grid(geometry.blocks_x, geometry.blocks_y);
     return norm_kernels[geometry.variant].launch(context, {grid, geometry.threads}, own, geometry,
                                                  ahead);
 }

@@ -2,8 +2,11 @@
 //
 // A mix is down, hidden and up. Down splits its depth among blocks and leaves partial sums, hidden
 // adds them in a fixed order, and up ends with the gate and the mean. "Thin" kernels hold weights
-// in registers and take any shape and type; "wide" ones hold tokens, for prompts with 16-bit
-// weights.
+// in registers, for a few tokens. For prompts, "wide" ones hold a whole rank of 16-bit weights, and
+// "tiled" ones take the rest.
+//
+// A kernel that follows one of the same call may read weights before it waits: the call's first
+// kernel has waited for everything earlier.
 #pragma once
 
 #include "gpu/cuda/residual/prefix.cuh"
@@ -20,42 +23,88 @@ struct Partials {
     int splits;
     int inject_column;
     // Only if down read R itself, which needs each stream's scale after the product:
-    int splits_a_stream;
-    float *squares; // [token][kMostWideSplits]
-    float *scales;  // [token][stream], left by hidden
+    int splits_a_stream; // split i lies in stream i % n
+    float *squares;      // [token][kMostSplits], in which a stream has most_stream_splits
+    float *scales;       // [token][stream], left by hidden
 };
 
-// A kernel that follows one of the same call may read weights before it waits: the call's first
-// kernel has waited for everything earlier. This lets the next kernel do so too.
-DF_KERNEL_FN void start_next_kernel() { DF_SM90_PTX("griddepcontrol.launch_dependents;"); }
+constexpr int kMostSplits = 128;
+constexpr int kRankUnit = 32; // of the wide kernels
+
+DF_INLINE int most_stream_splits(const df_residual_job &job) {
+    return kMostSplits >> ((job.streams > 1) + (job.streams > 2) + (job.streams > 4));
+}
+
+// The weights' type if all have it and can be read in aligned runs, or else kAnyOperands.
+using Operands = int;
+constexpr Operands kAnyOperands = 3;
+
+// Of xn and of the hidden values.
+inline int token_type(Operands operands) {
+    return operands == kAnyOperands ? DF_TYPE_F32 : operands;
+}
 
 df_status launch_norm(const df_context *context, const df_residual_job *job);
+
 df_status launch_gate(const df_context *context, const df_residual_job *job);
 df_status launch_hidden(const df_context *context, const df_residual_job &job,
                         const Partials &partials, const df_tensor &hidden);
 
-// `type` is that of the products' operands, which job.xn and `hidden` have.
+constexpr int kMostThinTokens = 32;
+
 int thin_splits(const df_residual_job &job, int type);
-df_status launch_thin_mix(const df_context *context, const df_residual_job &job, int type,
-                          const Partials &partials, const df_tensor &hidden);
+bool fits_thin_kernels(const df_residual_job &job, int type);
+df_status launch_thin_mix(const df_context *context, const df_residual_job &job, Operands operands,
+                          Partials partials, const df_tensor &hidden);
+
+constexpr int kTiledRows = 128; // of weights, a block
+
+df_status launch_tiled_mix(const df_context *context, const df_residual_job &job, Operands operands,
+                           Partials partials, const df_tensor &hidden);
 
 constexpr int kWideTokens = 128; // a block
 constexpr int kWideColumns = 64; // the width is a multiple
-constexpr int kWideRankUnit = 32;
 constexpr int kWideRank = 320;
-constexpr int kMostWideSplits = 32; // a lane each in the hidden kernel
 
 inline bool uses_hopper_kernels(const df_context *context) {
     return uses_clusters(context) && current_device().major == 9;
 }
 
-inline int blocks_a_token_tile(const df_residual_job &job) {
-    return df_max(current_device().multiprocessors / df_ceil_div(job.tokens, kWideTokens), 1);
+// Of up to `most` shares of `count` things, as few as leave the largest share as small.
+inline int fewest_shares(int count, int most) {
+    return df_ceil_div(count, df_ceil_div(count, df_max(most, 1)));
 }
 
-// If the job has xn, job.r must be a view of it. Down makes the job's write, on Hopper only.
+// Hidden values for the wide up kernel are halved, for its tanh, and lie as its warps hold them:
+// [16 tokens][16 columns][lane] fragments. This is the first of the tile that has `token`.
+DF_KERNEL_FN Words *hidden_fragments(const df_residual_job &job, df_tensor hidden, int token) {
+    return reinterpret_cast<Words *>(hidden.data) + offset32(token / tile::kBlock, 2 * job.rank);
+}
+
+// How the blocks of a kernel for prompts share the tokens: a warp has 16.
+struct TokenTiles {
+    int threads, count;
+
+    explicit TokenTiles(const df_residual_job &job, bool is_halved = false)
+        : threads(is_halved ? kWideTokens : 2 * kWideTokens),
+          count(df_ceil_div(job.tokens, threads / 2)) {}
+
+    // Of the work on a tile, so that all blocks run at once.
+    int most_shares() const { return current_device().multiprocessors / count; }
+    Geometry geometry(int shares, int shared_bytes) const {
+        return {dim3(shares, count), threads, shared_bytes};
+    }
+};
+
+// While multiprocessors would be idle, Hopper's wide blocks have one group of warps, not two.
+inline TokenTiles wide_tiles(const df_context *context, const df_residual_job &job) {
+    return TokenTiles(job, uses_hopper_kernels(context) && job.tokens <= 3 * kWideTokens / 2);
+}
+
+// If the job has xn, job.r must be a view of it. Down makes the job's write, on Hopper only, and
+// chooses the splits.
 df_status launch_wide_down(const df_context *context, const df_residual_job &job,
-                           const Partials &partials);
+                           Partials &partials);
 df_status launch_wide_up(const df_context *context, const df_residual_job &job,
                          const Partials &partials, const df_tensor &hidden);
 

@@ -1,5 +1,5 @@
-// The mix of a prompt with 16-bit weights. A block takes 128 tokens, a warp 16 of them, and weights
-// stream past through shared memory.
+// The mix of a prompt with 16-bit weights. A block takes 64 or 128 tokens, a warp 16 of them, and
+// weights stream past through shared memory.
 //
 // The norm's scale is one number a stream, so down multiplies R norm_weight as it writes R, and the
 // scale is applied to its sums. Up makes xn again from R. Neither xn nor the gate reaches memory.
@@ -52,6 +52,12 @@ template <class Stored> struct Xn {
 
 inline int source_index(const df_residual_job &job) { return job.xn.data ? job.xn.type : 0; }
 
+DF_KERNEL_FN int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
+
+DF_KERNEL_FN int first_token_of(int warp) {
+    return static_cast<int>(blockIdx.y * (blockDim.x / 32) + warp) * kWarpTokens;
+}
+
 // The columns of number `index` of `count` nearly equal shares of the width's panels.
 struct Share {
     int start, end;
@@ -60,12 +66,6 @@ struct Share {
         : start(job.width / kPanel * index / count * kPanel),
           end(job.width / kPanel * (index + 1) / count * kPanel) {}
 };
-
-DF_KERNEL_FN int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
-
-DF_KERNEL_FN int first_token_of(int warp) {
-    return static_cast<int>(blockIdx.y) * kWideTokens + warp * kWarpTokens;
-}
 
 DF_KERNEL_FN df_tensor input_at(const df_residual_job &job, int token, int stream, int column) {
     return df_tensor_at(known_as<DF_TYPE_BF16>(df_stream_at(&job, token, stream, 0)), 0, column);
@@ -83,7 +83,9 @@ DF_KERNEL_FN uint32_t weighted(const df_residual_job &job, uint32_t pair, uint32
 
 // Within each 32 rows, weights are so ordered in shared memory that a lane's sums belong to 8
 // adjacent rows. Sums then meet runs of R, and leave as runs, with no exchange between lanes.
-constexpr int kOrderedRows = 32;
+constexpr int kOrderedRows = kRankUnit;
+
+DF_KERNEL_FN int ordered_row(int place) { return place % 2 + place / 2 % 4 * 8 + place / 8 * 2; }
 
 // The run of sums number `index`: rows 32 index + 8 (lane % 4) on, for the lane's token `half`.
 DF_KERNEL_FN Run run_of_sums(const Sums *sums, int index, int half) {
@@ -152,7 +154,7 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
         if constexpr (kHopper) {
             for (int i = 0; i < kStages && threadIdx.x == 0; i++) {
                 barriers.full[i].init(1);
-                barriers.empty[i].init(kWideWarps);
+                barriers.empty[i].init(static_cast<int>(blockDim.x / 32));
             }
             DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
             block_barrier();
@@ -181,8 +183,7 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
             start_box_load(to, source.map, {depth, 0, row / kOrderedRows}, filling_barrier());
         } else {
             const int place = static_cast<int>(threadIdx.x / 8);
-            const int own =
-                kRows < kOrderedRows ? place : place % 2 + place / 2 % 4 * 8 + place / 8 * 2;
+            const int own = kRows < kOrderedRows ? place : ordered_row(place);
             const int column = tile::lane_index() % 8 * DF_RUN;
             DF_UNROLL
             for (int first = 0; first + place < kRows && first < kRows; first += kOrderedRows) {
@@ -217,7 +218,8 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
             wait_for_copies();
             block_barrier();
         }
-        return stages_ + reading_.stage * kStageBytes;
+        // So that the products' descriptors are made in uniform registers.
+        return warp_uniform(static_cast<int>(stages_ + reading_.stage * kStageBytes));
     }
 
     DF_KERNEL_FN void release() {
@@ -261,12 +263,12 @@ template <bool kHopper> struct Turns {
         }
     }
     DF_KERNEL_FN void take() const {
-        if (kHopper) {
+        if (kHopper && blockDim.x == kWideThreads) {
             asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kWideThreads) : "memory");
         }
     }
     DF_KERNEL_FN void pass(bool is_last = false) const {
-        if (kHopper && (!is_last || group == 0)) {
+        if (kHopper && blockDim.x == kWideThreads && (!is_last || group == 0)) {
             asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(kWideThreads) : "memory");
         }
     }

@@ -1,4 +1,5 @@
 // The down product of a prompt; see wide.cuh. On Hopper it also makes the write.
+#include "gpu/cuda/residual/foresight.cuh"
 #include "gpu/cuda/residual/wide.cuh"
 
 namespace df::residual {
@@ -19,6 +20,7 @@ constexpr int kMostInputStages = 3;
 struct Sources {
     WeightSource down, inject;
     CUtensorMap streams, block, shared;
+    Foresight foresight;
 };
 
 // What a lane's two tokens multiply their block and shared outputs by.
@@ -243,7 +245,9 @@ DF_KERNEL_FN void store_partials(const df_residual_job &job, const Partials &par
             df_tensor_at(row, 0, partials.inject_column + tile::column_of_quarter(0));
         *reinterpret_cast<uint32_t *>(inject.data) = Element::pack(inject_sums.pair[half]);
         if (!Source::kIsXn && tile::lane_index() % 4 == 0) {
-            partials.squares[token * kMostWideSplits + blockIdx.x] = total;
+            const int split = static_cast<int>(blockIdx.x);
+            const int stream_start = split % job.streams * most_stream_splits(job);
+            partials.squares[token * kMostSplits + stream_start + split / job.streams] = total;
         }
     }
 }
@@ -296,6 +300,23 @@ template <class Source, bool kHopper> struct DownSums {
     }
 };
 
+// What a warp's first two steps read, and its block's norm weights.
+DF_KERNEL_FN void prefetch_first_inputs(const df_residual_job &job, int first_token, int stream,
+                                        Share share) {
+    const int token = df_min(first_token + tile::lane_index() / 2, job.tokens - 1);
+    const int column = df_min(share.start + tile::lane_index() % 2 * kPanel, share.end - kPanel);
+    prefetch(input_at(job, token, stream, column).data);
+    prefetch(df_tensor_at(job.norm, 0, stream * job.width + column).data);
+    if (job.inject.data) {
+        prefetch(df_tensor_at(job.inject, token, stream).data);
+        prefetch(df_tensor_at(job.block, token, column).data);
+    }
+    if (job.inject.data && job.shared.data) {
+        prefetch(df_tensor_at(job.shared_gate, token, 0).data);
+        prefetch(df_tensor_at(job.shared, token, column).data);
+    }
+}
+
 // Block (x, y) takes split x of the channels, which lies within one stream, for token tile y.
 template <class Source, bool kHopper>
 DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &partials,
@@ -307,8 +328,8 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
     __shared__ NormRow norm_rows[kWeightStages<kHopper>];
     const int warp = warp_index();
     const int split = static_cast<int>(blockIdx.x);
-    const int stream = split / partials.splits_a_stream;
-    const Share share(job, split % partials.splits_a_stream, partials.splits_a_stream);
+    const int stream = split % job.streams;
+    const Share share(job, split / job.streams, partials.splits_a_stream);
     const uint32_t panels = panels_in<kHopper>(memory);
     if (kHopper && threadIdx.x == 0) {
         prefetch_map(sources.down.map);
@@ -326,6 +347,9 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
             fill_weights<Source>(ring, job, sources, norm_rows, stream * job.width + weight_column);
         }
     };
+    if (kHopper && !Source::kIsXn) {
+        prefetch_first_inputs(job, first_token_of(warp), stream, share);
+    }
     wait_for_earlier_kernels();
 
     WriteFactors factors;
@@ -345,7 +369,7 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
         if (!Source::kIsXn) {
             weigh_panel(job, shared_offset(norm_rows[ring.reading_stage()]), panel, sums.squares);
         }
-        // Hopper refills after its products, when the write has left and the other warps have
+        // Hopper refills during its products, when the write has left and the other warps have
         // caught up. With fewer stages that would be too late.
         if (!kHopper) {
             refill(free_stage, column + kPanel, column + kPanel);
@@ -353,23 +377,27 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
         turns.take();
         sums.start_products(panel, stage);
         turns.pass(column + kPanel == share.end);
-        sums.finish_products(panel);
-        ring.release();
         if (kHopper) {
             refill(free_stage, column + inputs.stages() * kPanel, column + kWeightsAhead * kPanel);
         }
+        sums.finish_products(panel);
+        ring.release();
     }
     store_partials<Source>(job, partials, first_token_of(warp), sums.down, sums.inject,
                            sums.squares);
     inputs.finish();
 }
 
+// Blocks past the last split are spare.
 template <class Source, bool kHopper>
 __global__ __launch_bounds__(kWideThreads,
                              1) void down_kernel(const __grid_constant__ df_residual_job job,
                                                  const __grid_constant__ Partials partials,
                                                  const __grid_constant__ Sources sources) {
-    if constexpr (!kHopper || DF_HAS_WGMMA) {
+    const int spare = static_cast<int>(blockIdx.x) - partials.splits;
+    if (spare >= 0) {
+        sources.foresight.prefetch_share(spare);
+    } else if constexpr (!kHopper || DF_HAS_WGMMA) {
         down_product<Source, kHopper>(job, partials, sources);
     }
 }
@@ -398,7 +426,7 @@ df_status encode_maps(const df_residual_job &job, Sources &sources) {
 } // namespace
 
 df_status launch_wide_down(const df_context *context, const df_residual_job &job,
-                           const Partials &partials) {
+                           Partials &partials) {
     const bool hopper = uses_hopper_kernels(context);
     const int channels = job.streams * job.width;
     // Without inject_weight, its place is taken by rows whose sums nobody reads.
@@ -408,8 +436,20 @@ df_status launch_wide_down(const df_context *context, const df_residual_job &job
     if (hopper) {
         DF_TRY(encode_maps(job, sources));
     }
-    const Geometry geometry = {dim3(partials.splits, df_ceil_div(job.tokens, kWideTokens)),
-                               kWideThreads, hopper ? kSharedBytes<true> : kSharedBytes<false>};
+    const TokenTiles tiles = wide_tiles(context, job);
+    const bool is_one_half_tile = tiles.count == 1 && tiles.threads < kWideThreads;
+    // More splits would cost the hidden kernel more than they save here.
+    const int most_splits = df_min(tiles.most_shares(), is_one_half_tile ? 56 : 32);
+    partials.splits_a_stream = fewest_shares(
+        job.width / kPanel, df_min(most_splits / job.streams, most_stream_splits(job)));
+    partials.splits = job.streams * partials.splits_a_stream;
+    Geometry geometry =
+        tiles.geometry(partials.splits, hopper ? kSharedBytes<true> : kSharedBytes<false>);
+    if (is_one_half_tile && may_start_early(context)) {
+        constexpr int kSpareBlocks = 8;
+        sources.foresight = Foresight(job, kSpareBlocks, true);
+        geometry.grid.x += kSpareBlocks;
+    }
     return kernels[hopper][source_index(job)].launch(context, geometry, job, partials, sources);
 }
 

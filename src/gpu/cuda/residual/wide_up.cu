@@ -112,28 +112,13 @@ template <class Source> class Input {
     float scales_[2];
 };
 
-// The warp's hidden values, halved for the tanh. Past the rank they repeat, and meet zeros.
-template <class Element>
-DF_KERNEL_FN void load_half_hidden(const df_residual_job &job, df_tensor hidden, int first_token,
-                                   Fragment (&fragments)[kPanels * kSlices]) {
-    const uint32_t halves = Element::pack({0.5F, 0.5F});
-    Words runs[kWideRank / kOrderedRows][2];
+// The warp's hidden values, from this lane's first fragment on. Past the rank they are zeros.
+DF_KERNEL_FN void load_hidden(const Words *first, int rank,
+                              Fragment (&fragments)[kPanels * kSlices]) {
     DF_UNROLL
-    for (int i = 0; i < 2 * kWideRank / kOrderedRows; i++) {
-        const int token = df_min(first_token + tile::row_of_quarter(i % 2), job.tokens - 1);
-        const int start = df_min(i / 2 * kOrderedRows, job.rank - kOrderedRows);
-        const df_tensor at = df_tensor_at(hidden, token, start + tile::lane_index() % 4 * DF_RUN);
-        runs[i / 2][i % 2] = load_run<true>(at).part[0];
-    }
-    DF_UNROLL
-    for (int i = 0; i < 4 * kPanels * kSlices; i++) {
-        uint32_t &word = fragments[i / 4].word[i % 4];
-        word = runs[i / 8][i % 2].word[i / 2 % 4];
-        if constexpr (Element::kType == DF_TYPE_BF16) {
-            asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(word) : "r"(halves), "r"(0));
-        } else {
-            asm("mul.f16x2 %0, %0, %1;" : "+r"(word) : "r"(halves));
-        }
+    for (int i = 0; i < kPanels * kSlices; i++) {
+        const Words words = i * tile::kBlock < rank ? first[offset32(i, 32)] : Words{};
+        memcpy(&fragments[i], &words, sizeof words);
     }
 }
 
@@ -169,6 +154,9 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partial
     extern __shared__ __align__(128) Words memory[];
     __shared__ typename Ring<kHopper>::Barriers barriers;
     const int warp = warp_index();
+    if (kHopper && threadIdx.x == 0) {
+        prefetch_map(up.map);
+    }
     Ring<kHopper> ring(panels_in<kHopper>(memory), barriers, warp);
     const Turns<kHopper> turns(warp);
     const Share share(job, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
@@ -190,12 +178,14 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partial
     const int own_column = tile::lane_index() % 4 * DF_RUN;
     df_tensor corner = df_tensor_at(job.mixed, own_token, own_column);
     corner.data = kept(corner.data);
-    wait_for_earlier_kernels();
+    const Words *own_hidden =
+        kept(hidden_fragments(job, hidden, df_min(first_token_of(warp), job.tokens - 1)) +
+             tile::lane_index());
+    wait_after_setup();
 
-    input.load(step);
     Fragment fragments[kPanels * kSlices];
-    load_half_hidden<Element>(job, known_as<Element::kType>(hidden), first_token_of(warp),
-                              fragments);
+    load_hidden(own_hidden, job.rank, fragments);
+    input.load(step);
     Run mixed[2][2] = {};
     DF_NO_UNROLL
     while (step.column < share.end) {
@@ -219,12 +209,12 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partial
         }
         Engine::commit();
         turns.pass(step.column >= share.end);
-        Engine::finish(gates);
-        ring.release();
-        xn.add_gated(gates, mixed);
         if (kHopper) {
             fill();
         }
+        Engine::finish(gates);
+        ring.release();
+        xn.add_gated(gates, mixed);
         if (step.stream == 0) {
             const df_tensor at = df_tensor_at(corner, 0, column);
             if (DF_RARELY(!mixed_is_plain)) {
@@ -259,12 +249,12 @@ df_status launch_wide_up(const df_context *context, const df_residual_job &job,
     if (hopper) {
         DF_TRY(up.encode(kPanel));
     }
-    const dim3 grid(df_min(blocks_a_token_tile(job), job.width / kPanel),
-                    df_ceil_div(job.tokens, kWideTokens));
+    const TokenTiles tiles = wide_tiles(context, job);
+    const Geometry geometry = tiles.geometry(fewest_shares(job.width / kPanel, tiles.most_shares()),
+                                             hopper ? kSharedBytes<true> : kSharedBytes<false>);
     const bool mixed_is_plain = job.mixed.type == hidden.type && df_has_aligned_rows(job.mixed);
-    return kernels[hopper][source_index(job)].launch(
-        context, {grid, kWideThreads, hopper ? kSharedBytes<true> : kSharedBytes<false>}, job,
-        partials, up, hidden, mixed_is_plain);
+    return kernels[hopper][source_index(job)].launch(context, geometry, job, partials, up, hidden,
+                                                     mixed_is_plain);
 }
 
 } // namespace df::residual

@@ -1,0 +1,114 @@
+// Operands that go from global memory through registers to the tensor cores.
+//
+// Each of 4 lanes holds a run of a row, which makes a step of 32 in depth. The order of depth
+// within a step is free, as long as both operands have the same, so runs are fragments as they are.
+#pragma once
+
+#include "gpu/cuda/residual/mix.cuh"
+
+namespace df::residual {
+
+constexpr int kStepDepth = 4 * DF_RUN;
+
+DF_KERNEL_FN int lane_row() { return tile::lane_index() / 4; }
+DF_KERNEL_FN int lane_depth() { return tile::lane_index() % 4 * DF_RUN; }
+
+// A run as 16-bit values, or as the sum of a high and a low part.
+template <int kParts> struct Piece { Words part[kParts]; };
+
+// Half `index` of a step, from the runs of rows lane / 4 and lane / 4 + 8.
+DF_KERNEL_FN tile::Fragment left_operand(Words upper, Words lower, int index) {
+    const int first = 2 * index;
+    return {{upper.word[first], lower.word[first], upper.word[first + 1], lower.word[first + 1]}};
+}
+
+// The three kinds of operands share an interface. `fetch` starts loading the run at `column` of a
+// row, as zeros from `end` on; `weights` and `tokens` make a piece of what it gave. Tokens always
+// have the type kType and aligned rows.
+
+template <class Stored> struct SixteenBit {
+    using Element = Stored;
+    static constexpr int kType = Element::kType;
+    static constexpr int kParts = 1;
+
+    static DF_KERNEL_FN StoredRun fetch(df_tensor row, int column, int end) {
+        return load_run<true>(df_tensor_at(known_as<kType>(row), 0, column), end > column);
+    }
+    static DF_KERNEL_FN Run values(int /*type*/, StoredRun run) { return widen(kType, run); }
+    static DF_KERNEL_FN Piece<1> weights(int /*type*/, StoredRun run) { return {{run.part[0]}}; }
+    static DF_KERNEL_FN Piece<1> tokens(StoredRun run, int /*count*/) { return {{run.part[0]}}; }
+};
+
+DF_KERNEL_FN Piece<2> split_in_two(Run run) {
+    const StoredRun high = narrow(DF_TYPE_BF16, run);
+    const Run rounded = widen(DF_TYPE_BF16, high);
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++) {
+        run.value[i] -= rounded.value[i];
+    }
+    return {{high.part[0], narrow(DF_TYPE_BF16, run).part[0]}};
+}
+
+// Aligned f32, as the sum of two bf16 values.
+struct Split {
+    using Element = tile::Bf16;
+    static constexpr int kType = DF_TYPE_F32;
+    static constexpr int kParts = 2;
+
+    static DF_KERNEL_FN StoredRun fetch(df_tensor row, int column, int end) {
+        return load_run<true>(df_tensor_at(known_as<kType>(row), 0, column), end > column);
+    }
+    static DF_KERNEL_FN Run values(int /*type*/, StoredRun run) { return widen(kType, run); }
+    static DF_KERNEL_FN Piece<2> weights(int /*type*/, StoredRun run) {
+        return split_in_two(widen(kType, run));
+    }
+    static DF_KERNEL_FN Piece<2> tokens(StoredRun run, int /*count*/) {
+        return split_in_two(widen(kType, run));
+    }
+};
+
+// The same for any type, stride and size. Each element gets a word, so that no load is waited for.
+struct General : Split {
+    template <int kBytes>
+    static DF_KERNEL_FN StoredRun fetch_elements(df_tensor row, int column, int end) {
+        StoredRun run = {};
+        const char *at = column_at(row, column);
+        DF_UNROLL
+        for (int i = 0; i < DF_RUN; i++, at += row.column_bytes) {
+            load_bits_if(i < end - column, at, kBytes, run.part[i / 4].word[i % 4]);
+        }
+        return run;
+    }
+    static DF_KERNEL_FN StoredRun fetch(df_tensor row, int column, int end) {
+        return row.type == DF_TYPE_F32 ? fetch_elements<4>(row, column, end)
+                                       : fetch_elements<2>(row, column, end);
+    }
+    static DF_KERNEL_FN Run values(int type, StoredRun stored) {
+        uint32_t bits[DF_RUN];
+        memcpy(bits, &stored, sizeof bits);
+        Run run;
+        widen_row(bits, type, run.value);
+        return run;
+    }
+    static DF_KERNEL_FN Piece<2> weights(int type, StoredRun run) {
+        return split_in_two(values(type, run));
+    }
+    // The row has `count` columns from this run on. Nothing has written the padding after them.
+    static DF_KERNEL_FN Piece<2> tokens(StoredRun stored, int count) {
+        Run run = widen(kType, stored);
+        const bool is_cut = count > 0 && count < DF_RUN;
+        if (DF_RARELY(is_cut)) {
+            DF_UNROLL
+            for (int i = 1; i < DF_RUN; i++) {
+                run.value[i] = i < count ? run.value[i] : 0.0F;
+            }
+        }
+        return split_in_two(run);
+    }
+};
+
+template <class Operand> DF_KERNEL_FN StoredRun fetch_tokens(char *row, int column, int end) {
+    return load_run<true>(df_tensor_at(known_as<Operand::kType>({row}), 0, column), end > column);
+}
+
+} // namespace df::residual
