@@ -15,62 +15,70 @@ import deltafold as df
 from deltafold import _native
 from deltafold._runtime import runtime_for
 from harness import Row, graph_timer, host_timer, medians, parser_for, report, require_agreement
-from residual_peer import STREAMS, TOP_K, WIDTH, gains_of, stock_mixer, stock_write, weights_of
+from residual_peer import TOP_K, gains_of, stock_mixer, stock_write, weights_of
 
 MOST_LAYERS = 16  # 210 MB of bf16 weights
 
 
 class Case(NamedTuple):
-    form: str  # "mix", or the write before a norm alone: "norm", "moe" or "combine"
+    write: str  # "block", or a fold: "moe" or "combine"
     tokens: int
-
-    @property
-    def rows_written(self) -> int:
-        return {"moe": 2, "combine": TOP_K + 1}.get(self.form, 1)
+    mixes: bool = True  # or else the call ends with the norm
+    streams_type: torch.dtype | None = None  # if not that of the weights
+    gap: int = 0  # elements after each row of the streams and of the block
 
 
 CASES = {
-    **{f"{form}2048": Case(form, 2048) for form in ("norm", "moe", "combine")},
-    **{f"mix{tokens}": Case("mix", tokens) for tokens in (1, 2, 4, 16, 32, 64, 128, 256, 2048)},
+    "norm2048": Case("block", 2048, mixes=False),
+    **{f"{fold}2048": Case(fold, 2048, mixes=False) for fold in ("moe", "combine")},
+    **{f"mix{tokens}": Case("block", tokens) for tokens in (1, 2, 4, 16, 32, 64, 128, 256, 2048)},
 }
 
 
-def stock_call(form: str, mixer: Any, streams: Tensor, gains: Tensor, write: dict[str, Any]) -> Any:
+def stock_call(
+    mixes: bool, mixer: Any, streams: Tensor, gains: Tensor, write: dict[str, Any]
+) -> Any:
     """Gives the new streams, then xn or the mixer's results."""
     block = write["block"]
-    if form == "combine":
+    if isinstance(block, df.Experts):
         block = (block.outputs[block.expert_rows] * block.weights.unsqueeze(-1)).sum(1)
     if "shared" in write:
         block = block + torch.sigmoid(write["shared_gate"]) * write["shared"]
-    written = stock_write(streams, block, gains)
-    return (written, *mixer(written)) if form == "mix" else (written, mixer.hc_norm(written))
+    written = stock_write(streams, block, gains).to(streams.dtype)
+    read = written.to(gains.dtype)
+    if not mixes:
+        return written, mixer.hc_norm(read)
+    mixed, _, next_gains = mixer(read)
+    return written, mixed, next_gains
 
 
 class Layer:
     def __init__(self, case: Case, mixer: Any) -> None:
         self.case, self.mixer, self.weights = case, mixer, weights_of(mixer)
         like, tokens = mixer.hc_norm.weight, case.tokens
+        count, width = self.weights.streams, self.weights.width
 
-        def random(*shape: int) -> Tensor:
-            return torch.empty(shape, dtype=like.dtype, device=like.device).uniform_(-2, 2)
+        def random(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
+            return torch.empty(shape, dtype=dtype or like.dtype, device=like.device).uniform_(-2, 2)
 
-        self.streams, self.inject = random(tokens, STREAMS, WIDTH), random(tokens, STREAMS)
+        self.streams = random(tokens, count, width + case.gap, dtype=case.streams_type)[..., :width]
+        self.inject = random(tokens, count)
         self.gains = gains_of(self.inject)
-        self.out = random(tokens, WIDTH if case.form == "mix" else STREAMS * WIDTH)
-        self.write: dict[str, Any] = {"block": random(tokens, WIDTH)}
-        if case.form in ("moe", "combine"):
-            self.write.update(shared=random(tokens, WIDTH), shared_gate=random(tokens, 1))
-        if case.form == "combine":
+        self.out = random(tokens, width if case.mixes else count * width)
+        self.write: dict[str, Any] = {"block": random(tokens, width + case.gap)[:, :width]}
+        if case.write != "block":
+            self.write.update(shared=random(tokens, width), shared_gate=random(tokens, 1))
+        if case.write == "combine":
             rows = torch.randperm(tokens * TOP_K, device=like.device).view(tokens, TOP_K).int()
-            outputs = random(tokens * TOP_K, WIDTH)
+            outputs = random(tokens * TOP_K, width)
             self.write["block"] = df.Experts(outputs, rows, random(tokens, TOP_K) / TOP_K)
 
     def ours(self) -> None:
-        call = df.residual if self.case.form == "mix" else df.residual_norm
+        call = df.residual if self.case.mixes else df.residual_norm
         call(self.weights, self.streams, inject=self.inject, out=self.out, **self.write)
 
     def peer(self, call: Callable[..., Any]) -> Any:
-        return call(self.case.form, self.mixer, self.streams, self.gains, self.write)
+        return call(self.case.mixes, self.mixer, self.streams, self.gains, self.write)
 
     def sweep(self) -> None:
         """Reads and writes the bytes of write + norm, each once, with next to no arithmetic."""
@@ -120,8 +128,8 @@ def measure_cuda(case: Case, mixers: list[Any], rounds: int) -> Row:
 def measure_cpu(case: Case, mixers: list[Any], rounds: int) -> Row:
     layers = layers_for(case, mixers)
     check(layers[0], stock_call)
-    name = "transformers" if case.form == "mix" else "sweep"
-    peer = partial(Layer.peer, call=stock_call) if case.form == "mix" else Layer.sweep
+    name = "transformers" if case.mixes else "sweep"
+    peer = partial(Layer.peer, call=stock_call) if case.mixes else Layer.sweep
     steps = {"deltafold": Layer.ours, name: peer}
     timers = {key: host_timer(each(layers, step), len(layers)) for key, step in steps.items()}
     times = medians(timers, rounds)
