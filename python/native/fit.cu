@@ -44,7 +44,8 @@ template <class Unit> DF_KERNEL_FN void copy_units(const fit_job &job, const fit
     const int64_t rows = copy.matrices * copy.to_rows;
     const int64_t step = int64_t{gridDim.x} * kBlockRows;
     DF_NO_UNROLL
-    for (int64_t row = int64_t{blockIdx.x} * kBlockRows + threadIdx.x / kRowLanes * kRowsAtOnce;
+    for (int64_t row =
+             int64_t{blockIdx.x} * kBlockRows + int64_t{threadIdx.x / kRowLanes} * kRowsAtOnce;
          row < rows; row += step) {
         const char *sources[kRowsAtOnce];
         bool is_wanted[kRowsAtOnce];

@@ -38,12 +38,7 @@ DF_KERNEL_FN void write_gates(const df_job &job, int head, int row, int tokens, 
         beta[i] = first + i >= tokens ? 0.0F : job.makes_beta ? fast_sigmoid(b) : b;
         steps[i] = vf_at_least(log2_decay_of(job, bits[i]), kLeastLog2Decay);
     }
-    float through = steps[0] + steps[1];
-    DF_UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const float earlier = __shfl_up_sync(~0U, through, distance);
-        through += lane_index() >= distance ? earlier : 0.0F;
-    }
+    const float through = sum_through_lane(steps[0] + steps[1]);
     const float before = __shfl_up_sync(~0U, through, 1);
     const float sums[2] = {lane_index() > 0 ? before + steps[0] : steps[0], through};
     const float at_end = shuffle_from(tokens % 2 ? sums[0] : sums[1], (tokens - 1) / 2);

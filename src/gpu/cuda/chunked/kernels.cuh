@@ -46,8 +46,9 @@ constexpr int kHopperRows = 64;
 constexpr int kPortableRows = 128;
 constexpr int kPortableColumns = 128;
 
-// What a block may have on sm_86, sm_89 and sm_120.
+// What a block may have on sm_86, sm_89 and sm_120, and on sm_90.
 constexpr int kLeastSharedBytes = 99 * 1024;
+constexpr int kHopperSharedBytes = 227 * 1024;
 
 // For a kernel that reads before the one ahead of it has ended: its multiprocessor may still have
 // lines of an earlier segment.

@@ -90,7 +90,7 @@ template <class Element, class Variant> class Outputs {
             uint32_t bits[2][kRunChannels] = {};
             DF_UNROLL
             for (int run = 0; run < 2; run++) {
-                const char *at = kept(z_ + (first + run) * kRunStride * step);
+                const char *at = kept(z_ + step * kRunStride * (first + run));
                 DF_UNROLL
                 for (int i = 0; i < kRunChannels; i++, at += step) {
                     load_bits_if(first + run < runs_, at, 2, bits[run][i]);
@@ -170,7 +170,8 @@ template <class Element, class Variant> class Outputs {
             warp_barrier();
             send_to_block_if(to != block_.part && to < parts, mail() + block_.part, &has_mail, to);
             if (lane_ == 0) {
-                has_mail.arrive_expecting((parts - 1) * kWarpTokens * sizeof(float));
+                has_mail.arrive_expecting((parts - 1) *
+                                          static_cast<int>(kWarpTokens * sizeof(float)));
             }
         }
         return sum;

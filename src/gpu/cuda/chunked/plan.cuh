@@ -45,8 +45,8 @@ template <int kWarps> class Plan {
             order_chunk(job, segment, thread);
             block_barrier();
         }
-        if (thread < kMaxBlockItems + 2) {
-            items_[thread] = item_of_round(job, segment, thread - 1);
+        if (threadIdx.x < kMaxBlockItems + 2) {
+            items_[threadIdx.x] = item_of_round(job, segment, thread - 1);
         }
         block_barrier();
     }
@@ -102,12 +102,7 @@ template <int kWarps> class Plan {
 
     // Sums `own` over the threads before this one, and adds the whole block's to `total`.
     DF_KERNEL_FN int64_t count_before(int own, bool is_one_warp, int64_t &total) {
-        int through = own;
-        DF_UNROLL
-        for (int distance = 1; distance < 32; distance *= 2) {
-            const int earlier = __shfl_up_sync(~0U, through, distance);
-            through += lane_index() >= distance ? earlier : 0;
-        }
+        const int through = sum_through_lane(own);
         if (is_one_warp) {
             return through - own;
         }
@@ -174,7 +169,7 @@ template <int kWarps> class Plan {
         for (int i = lane_index(); i < count_; i += 32) {
             ahead += spans_[i] > own ? (spans_[i] & ~0xFFFF) + 1 : 0;
         }
-        ahead = __reduce_add_sync(~0U, ahead);
+        ahead = static_cast<int>(__reduce_add_sync(~0U, static_cast<uint32_t>(ahead)));
         const int rank = ahead & 0xFFFF;
         if (lane_index() == 0) {
             ranked_[rank] = {static_cast<int16_t>(number), static_cast<int16_t>(own >> 16),

@@ -169,6 +169,16 @@ DF_KERNEL_FN float2 column_factors(const float *by_token, int block, int quarter
                                              column_of_quarter(quarter));
 }
 
+// The sum over this lane and those before it.
+template <class Number> DF_KERNEL_FN Number sum_through_lane(Number x) {
+    DF_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const Number earlier = __shfl_up_sync(~0U, x, distance);
+        x += lane_index() >= distance ? earlier : Number{0};
+    }
+    return x;
+}
+
 DF_KERNEL_FN float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(32 * Variant::kWarps, 1)
     }
 }
 
-static_assert(sizeof(Pipeline<Hopper<256>>) <= 227 * 1024);
+static_assert(sizeof(Pipeline<Hopper<256>>) <= kHopperSharedBytes);
 static_assert(sizeof(Pipeline<Portable>) <= kLeastSharedBytes);
 
 struct Form {

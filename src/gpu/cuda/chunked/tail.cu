@@ -31,6 +31,7 @@ struct Sink {
     DF_KERNEL_FN void delta(bool /*speaks*/, float /*value*/) const {}
 };
 
+// NOLINTBEGIN(clang-analyzer-security.ArrayBound): it cannot see that warp and lane are positive
 template <int kColumns> struct Tail {
     const df_job &job;
     Staged<kColumns> &staged;
@@ -167,6 +168,7 @@ template <int kColumns> struct Tail {
         store_output(job, views, row, lane, factors, squares, o);
     }
 };
+// NOLINTEND(clang-analyzer-security.ArrayBound)
 
 template <int kColumns>
 __global__ void __launch_bounds__(32 * kWarpsOf<kColumns>)
