@@ -170,7 +170,7 @@ static void check_ragged(Check *check, df_gdn_shape shape, int32_t sequences, in
         ragged_problem(&check->random, shape, DF_BF16, lengths, sequences, CHECKPOINTS);
     draw_checkpoints(&check->random, &problem.batch, problem.batch.slots + sequences, CHECKPOINTS);
     Outcome got = expect_near_plain(check, &problem, 1);
-    for (int32_t i = 0; i < sequences; i += 1 + sequences / MOST_ALONE) {
+    for (int32_t i = 0; i < sequences; i += check->quick ? sequences : 1 + sequences / MOST_ALONE) {
         expect_same_alone(check, &problem, &got, i);
     }
     end_case(check);
