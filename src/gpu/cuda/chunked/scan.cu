@@ -138,32 +138,20 @@ DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
         forget_cached_lines(block.segment);
     }
     block_barrier();
-    // Only the jobs that reach other blocks wait for them before they start.
-    const bool has_cluster = block.segment.parts > 1; // or these would be the block's own barrier
-    const auto wait_for_cluster = [&] {
-        if (has_cluster) {
-            cluster_wait();
-        }
-    };
-    if (has_cluster) {
-        cluster_check_in();
-    }
+    cluster_check_in();
+    cluster_wait();
 
     if (warp < Variant::kScanWarps) {
         grow_registers<Variant::kScanRegisters>();
         run_recurrence<Element>(block, warp);
-        wait_for_cluster();
     } else if (warp < kFirstOutputWarp) {
         shrink_registers<Variant::kValueRegisters>();
         run_values<Element>(block, warp - Variant::kScanWarps);
-        wait_for_cluster();
     } else if (warp < kLoaderWarp) {
         shrink_registers<Variant::kOutputRegisters>();
-        wait_for_cluster();
         run_outputs<Element>(block, warp - kFirstOutputWarp);
     } else {
         shrink_registers<Variant::kLoaderRegisters>();
-        wait_for_cluster();
         if (warp == kLoaderWarp) {
             run_loader(block);
         } else {
@@ -171,10 +159,8 @@ DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
         }
     }
     // The other blocks may still have to arrive at this one's barriers.
-    if (has_cluster) {
-        cluster_check_in();
-    }
-    wait_for_cluster();
+    cluster_check_in();
+    cluster_wait();
 }
 
 template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block, int warp) {
