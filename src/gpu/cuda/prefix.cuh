@@ -122,6 +122,7 @@ DF_KERNEL_FN void load_bits_if(bool condition, const void *global, int bytes, ui
 }
 
 // Four elements of `bytes` each, aligned together. Those of 2 bytes come in pairs, in two words.
+// NOLINTNEXTLINE(readability-non-const-parameter): the assembly writes them
 DF_KERNEL_FN void load_four_if(bool condition, const void *global, int bytes, uint32_t *words) {
     const int flag = condition ? 1 : 0;
     if (bytes == 4) {
@@ -264,6 +265,7 @@ DF_KERNEL_FN void init_barrier(void *barrier, int arrivals) {
 // Takes a barrier's offset, and the parity of the phase whose end it waits for.
 #define DF_PTX_WAIT_FOR_PHASE(order) "{ .reg .pred p; again: " DF_POLL(order) "@!p bra again; }"
 
+// For this block's own arrivals and copies. Unlike wait_for_mail, it leaves the L1 cache valid.
 DF_KERNEL_FN void wait_for_phase(void *barrier, uint32_t parity) {
     asm volatile(DF_PTX_WAIT_FOR_PHASE("")::"r"(shared_offset(barrier)), "r"(parity) : "memory");
 }
@@ -306,11 +308,6 @@ DF_KERNEL_FN void send_to_block_if([[maybe_unused]] bool condition,
 DF_KERNEL_FN void wait_for_mail(float *mailbox) {
     asm volatile(DF_PTX_WAIT_FOR_PHASE(".acquire.cluster")::"r"(shared_offset(mailbox)), "n"(0)
                  : "memory");
-}
-
-// For what this block itself has asked for, which leaves its L1 cache valid.
-DF_KERNEL_FN void wait_for_phase(void *barrier, int parity) {
-    asm volatile(DF_PTX_WAIT_FOR_PHASE("")::"r"(shared_offset(barrier)), "r"(parity) : "memory");
 }
 
 // On sm_120 a copy to the cluster's space becomes a slow call. The block's own needs CUDA 12.8.
