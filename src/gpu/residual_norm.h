@@ -177,8 +177,8 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
             for (int c = 0; c < kStreams; c++) {
                 if (c < streams) {
                     held[c] = written_run(type, held[c], shuffle_from(gain, c), block);
-                    store_run<kAligned>(stream_of<kVariant>(job, token, first + c, column), held[c],
-                                        count);
+                    store_runs<kAligned>(stream_of<kVariant>(job, token, first + c, column),
+                                         held[c], count, lane_of(place));
                 }
             }
         }
@@ -221,8 +221,8 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
                 weight = load_run<kAligned>(df_tensor_at(job->norm, 0, channel), count);
             }
             const Run xn = normed_run(job, widen(type, held[c]), shuffle_from(scale, c), weight);
-            store_run<kAligned>(df_tensor_at(job->xn, token, channel), narrow(job->xn.type, xn),
-                                count);
+            store_runs<kAligned>(df_tensor_at(job->xn, token, channel), narrow(job->xn.type, xn),
+                                 count, lane_of(place));
         }
     }
 }

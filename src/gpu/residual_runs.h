@@ -74,6 +74,52 @@ DF_KERNEL_FN void store_run(df_tensor at, StoredRun run, int count = DF_RUN) {
     }
 }
 
+// The 16 bytes that start `columns` 16-bit columns, 1 to 7, into the run of the lane before.
+DF_KERNEL_FN Words straddling_words(Words own, int columns, int lane) {
+    uint32_t both[8];
+    DF_UNROLL
+    for (int i = 0; i < 4; i++) {
+        both[i] = f32_bits(shuffle_from(f32_from_bits(own.word[i]), (lane + 31) % 32));
+        both[4 + i] = own.word[i];
+    }
+    DF_UNROLL
+    for (int step = 2; step > 0; step--) {
+        DF_UNROLL
+        for (int i = 0; i + step < 8; i++) {
+            both[i] = (columns & 2 * step) != 0 ? both[i + step] : both[i];
+        }
+    }
+    Words words;
+    DF_UNROLL
+    for (int i = 0; i < 4; i++) {
+        words.word[i] = columns % 2 != 0 ? both[i] >> 16 | both[i + 1] << 16 : both[i];
+    }
+    return words;
+}
+
+// By a whole warp, whose lanes have consecutive runs. A store of part of a sector costs as much as
+// a whole one, so misaligned 16-bit runs are regrouped into aligned pieces.
+template <bool kAligned>
+DF_KERNEL_FN void store_runs(df_tensor at, StoredRun run, int count, int lane) {
+    const int past = int(reinterpret_cast<uint64_t>(at.data) % sizeof(Words)) / 2;
+    if (kAligned || at.type == DF_TYPE_F32 || past == 0) {
+        store_run<kAligned>(at, run, count);
+        return;
+    }
+    const int before = DF_RUN - past; // of the lane's columns, those before an aligned address
+    const Words words = straddling_words(run.part[0], before, lane);
+    const bool stores_piece = lane > 0 && count >= DF_RUN;
+    const bool next_stores_piece = lane < 31 && count >= 2 * DF_RUN;
+    if (stores_piece) {
+        *reinterpret_cast<DF_GLOBAL Words *>(at.data - offset32(past, 2)) = words;
+    }
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++) {
+        store_bits_if(i < count && !(i < before ? stores_piece : next_stores_piece),
+                      at.data + offset32(i, 2), 2, run.part[0].word[i / 2] >> (16 * (i % 2)));
+    }
+}
+
 DF_KERNEL_FN Run widen(int type, StoredRun stored) {
     Run run;
     if (type == DF_TYPE_BF16) {
