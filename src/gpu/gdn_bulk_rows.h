@@ -24,7 +24,7 @@ struct Pieces {
 
     // By one thread.
     template <bool LOADS>
-    DF_KERNEL_FN void start_copy(DF_GLOBAL float *global, int rows) const DF_LOCAL {
+    DF_KERNEL_FN void start_copy(DF_GLOBAL float *global, int rows, bool streams) const DF_LOCAL {
         if (LOADS) {
             expect_mail(mailbox(), rows * key_size * 4);
         } else {
@@ -34,10 +34,12 @@ struct Pieces {
         DF_NO_UNROLL
         for (int row = 0; row <= rows; row += kWarpRows) {
             const int count = row == 0 || row == rows ? floats() : 2 * floats();
-            if (LOADS) {
+            if (LOADS && streams) {
                 start_streaming_bulk_load(place, global, count * 4, mailbox());
+            } else if (LOADS) {
+                start_bulk_load(place, global, count * 4, mailbox());
             } else {
-                start_bulk_store(global, place, count * 4);
+                start_bulk_store(global, place, count * 4, streams);
             }
             global += count;
             place += count + DF_BULK_GAP;
@@ -69,6 +71,10 @@ struct BulkRows {
         return geometry.has_bulk_rows && !sequence.fresh;
     }
 
+    // Evicting states first keeps the layer's other data in the L2 cache. The delta rule alone has
+    // next to none, and is slower for it.
+    DF_KERNEL_FN bool streams() const DF_LOCAL { return job.has_pre; }
+
     // The next four are by one warp.
 
     DF_KERNEL_FN void open() const DF_LOCAL {
@@ -83,7 +89,7 @@ struct BulkRows {
         if (loads_in_bulk(sequence) && is_elected()) {
             pieces.start_copy<true>(df_initial_state_of(&job, sequence.slot, head) +
                                         offset32(row, job.key_size),
-                                    count);
+                                    count, streams());
         }
     }
 
@@ -147,7 +153,7 @@ struct BulkRows {
     DF_KERNEL_FN void start_store(int slot) const DF_LOCAL {
         if (stores_in_bulk() && is_elected()) {
             pieces.start_copy<false>(df_state_of(&job, slot, head) + offset32(row, job.key_size),
-                                     count);
+                                     count, streams());
         }
     }
 };

@@ -330,7 +330,7 @@ DF_KERNEL_FN void start_bulk_load([[maybe_unused]] void *shared,
     "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" copy                 \
     ".L2::cache_hint " operands ", policy; }"
 
-// For what nothing will read again soon, as is every bulk store.
+// For what nothing will read again soon.
 DF_KERNEL_FN void start_streaming_bulk_load([[maybe_unused]] void *shared,
                                             [[maybe_unused]] const void *global,
                                             [[maybe_unused]] int bytes,
@@ -346,13 +346,22 @@ DF_KERNEL_FN void publish_to_bulk_copies() {
     DF_SM90_PTX("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+#define DF_BULK_STORE "cp.async.bulk.global.shared::cta.bulk_group"
+
 DF_KERNEL_FN void start_bulk_store([[maybe_unused]] float *global,
-                                   [[maybe_unused]] const float *shared,
-                                   [[maybe_unused]] int bytes) {
-    DF_SM90_PTX(DF_PTX_EVICTING_FIRST("cp.async.bulk.global.shared::cta.bulk_group",
-                                      "[%0], [%1], %2") "cp.async.bulk.commit_group;" ::"l"(global),
-                "r"(shared_offset(shared)), "r"(bytes)
-                : "memory");
+                                   [[maybe_unused]] const float *shared, [[maybe_unused]] int bytes,
+                                   bool streams) {
+    if (streams) {
+        DF_SM90_PTX(DF_PTX_EVICTING_FIRST(DF_BULK_STORE, "[%0], [%1], %2")::"l"(global),
+                    "r"(shared_offset(shared)), "r"(bytes)
+                    : "memory");
+    }
+    if (!streams) {
+        DF_SM90_PTX(DF_BULK_STORE " [%0], [%1], %2;" ::"l"(global), "r"(shared_offset(shared)),
+                    "r"(bytes)
+                    : "memory");
+    }
+    DF_SM90_PTX("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 DF_KERNEL_FN void wait_for_bulk_stores_to_read() {

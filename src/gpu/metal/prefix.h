@@ -156,7 +156,7 @@ DF_KERNEL_FN void start_bulk_load(threadgroup float *, device const float *, int
 DF_KERNEL_FN void start_streaming_bulk_load(threadgroup float *, device const float *, int,
                                             threadgroup float *) {}
 DF_KERNEL_FN void publish_to_bulk_copies() {}
-DF_KERNEL_FN void start_bulk_store(device float *, threadgroup const float *, int) {}
+DF_KERNEL_FN void start_bulk_store(device float *, threadgroup const float *, int, bool) {}
 DF_KERNEL_FN void wait_for_bulk_stores_to_read() {}
 
 } // namespace df
