@@ -114,6 +114,7 @@ FIRST_USE = {
 ALL = FIRST_USE | {
     "float32 residual": Case(partial(_residual, 512), torch.float32, "8d0b88f2b6bfa607"),
     "odd residual": Case(partial(_residual, 77), torch.float16, "43ebe1fe4e277f1e"),
+    "float16 residual": Case(partial(_residual, 512), torch.float16, "db9b2dfadcb48594"),
     "narrow token": Case(
         partial(_layer, GdnShape(2, 4, 48, 64), 1), torch.float32, "a552553a57398750"
     ),
@@ -134,6 +135,21 @@ ALL = FIRST_USE | {
     ),
     "one-head prompt": Case(
         partial(_layer, GdnShape(1, 1, 128, 128), 40), torch.float32, "f25f02f4f970f4c2"
+    ),
+    "two-head prompt": Case(
+        partial(_layer, GdnShape(2, 2, 128, 128), 20), torch.float32, "e36ded0e218e6d7c"
+    ),
+    "short narrow prompt": Case(
+        partial(_layer, GdnShape(1, 1, 64, 32), 20), torch.float32, "3688519dc185c8f1"
+    ),
+    "tall narrow prompt": Case(
+        partial(_layer, GdnShape(4, 8, 64, 64), 20), torch.float32, "61c428a7f0c42b8d"
+    ),
+    "short wide prompt": Case(
+        partial(_layer, GdnShape(1, 1, 256, 32), 20), torch.float32, "a4d14ff93a5e56c9"
+    ),
+    "96 x 192 prompt": Case(
+        partial(_layer, GdnShape(1, 2, 96, 192), 20), torch.float32, "a87f6419290153c7"
     ),
     "headline prompt": Case(
         partial(_layer, GdnShape(16, 48, 128, 128), 20), torch.bfloat16, "64627283dae539f3"

@@ -47,8 +47,8 @@ struct Pieces {
     }
 
     DF_KERNEL_FN DF_SHARED float *lane_quads(int lane) const DF_LOCAL {
-        return first + row_of(lane) / 4 * (floats() + DF_BULK_GAP) + row_of(lane) % 4 * key_size +
-               4 * part_of(lane);
+        return first + offset32(row_of(lane) / 4, floats() + DF_BULK_GAP) +
+               offset32(row_of(lane) % 4, key_size) + offset32(4, part_of(lane));
     }
 };
 
@@ -117,7 +117,8 @@ struct BulkRows {
             DF_UNROLL
             for (int c = 0; c < CHUNKS; c++) {
                 if (16 * c < job.key_size) {
-                    load_quad(quads + r * pieces.pair_floats() + 16 * c, state.s[r][c]);
+                    load_quad(quads + offset32(r, pieces.pair_floats()) + offset32(c, 16),
+                              state.s[r][c]);
                 }
             }
         }
@@ -143,7 +144,7 @@ struct BulkRows {
         for (int c = 0; c < CHUNKS; c++) {
             DF_LOCAL const float *x = state.s[0][c];
             if (16 * c < job.key_size) {
-                *reinterpret_cast<DF_SHARED float4 *>(quads + 16 * c) =
+                *reinterpret_cast<DF_SHARED float4 *>(quads + offset32(c, 16)) =
                     make_float4(x[0], x[1], x[2], x[3]);
             }
         }

@@ -95,7 +95,7 @@ struct Finisher {
             for (int j = 0; j < kSplitValues; j++) {
                 if (other == 1 || block.geometry.split_bits == 2) {
                     send_to_block_if(block.lane + 32 * j < block.geometry.block_rows,
-                                     from + first_row + 32 * j, mailbox, rank ^ other);
+                                     from + first_row + offset32(j, 32), mailbox, rank ^ other);
                 }
             }
         }

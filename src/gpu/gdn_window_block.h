@@ -305,8 +305,9 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
                                RowPlaces places) const DF_LOCAL {
         DF_NO_UNROLL
         for (int i = 0; i < pending.count; i++) {
-            state.replay(old_keys() + i * kColumns, places.old_deltas + i * geometry.block_rows,
-                         places.old_decays[i], lane);
+            state.replay(old_keys() + i * kColumns,
+                         places.old_deltas + offset32(i, geometry.block_rows), places.old_decays[i],
+                         lane);
         }
         if (writes_back()) {
             rows.store(state, sequence.slot);

@@ -48,7 +48,7 @@ class Kernel:
         )
         self.library.dispatched.append(self.name)
         error = self.library.emulator.emulate_dispatch(ctypes.byref(dispatch))
-        assert error is None, error
+        assert error is None or error == self.library.expected_error, error
 
 
 class Library:
@@ -60,6 +60,7 @@ class Library:
         self.emulator.emulate_dispatch.restype = ctypes.c_char_p
         self.emulator.emulator_has_kernel.restype = ctypes.c_bool
         self.simdgroup_size = 32
+        self.expected_error = None
         self.dispatched = []
 
     def __getattr__(self, name):

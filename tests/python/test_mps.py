@@ -58,6 +58,8 @@ def test_the_first_call_alone_runs_the_self_test(untested_metal):
 
 def test_wrong_bits_are_refused_at_every_call(untested_metal):
     untested_metal.emulator.emulator_remove_barrier(1)
+    # The scan's warps then fall out of step, which a GPU would not report.
+    untested_metal.expected_error = b"some threads ended while others waited at a barrier"
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"give other bits .*token, window, prompt"):
             decode_a_token()

@@ -17,11 +17,11 @@ static Kernel kernels[][2] = {DF_TUNED_TYPE("bf16", DF_FORM_BF16),
 
 Kernel &tuned_window_kernel(int tiling, int form) {
     const int type = form & ~DF_FORM_VERIFY;
-    const int pair = type == DF_FORM_BF16  ? 0
-                     : type == DF_FORM_F16 ? 1
-                     : type == DF_FORM_F32 ? 2
-                                           : 3;
-    return kernels[2 * pair + (form & DF_FORM_VERIFY ? 1 : 0)][tiling == DF_TILING_128];
+    const int layer_row = (type == DF_FORM_BF16  ? 0
+                           : type == DF_FORM_F16 ? 2
+                                                 : 4) +
+                          (form & DF_FORM_VERIFY ? 1 : 0);
+    return kernels[form & DF_FORM_DELTA ? 6 : layer_row][tiling == DF_TILING_128];
 }
 
 } // namespace df
