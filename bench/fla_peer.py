@@ -90,9 +90,9 @@ def _autotuners() -> list[Autotuner]:
 
 
 def shorten_autotuning() -> None:
-    """Times each configuration for 10 ms, some hundred launches, instead of Triton's 100 ms."""
+    """Times each configuration for 3 ms, some tens of launches, instead of Triton's 100 ms."""
     for tuner in _autotuners():
-        tuner.do_bench = partial(do_bench, warmup=2, rep=10)
+        tuner.do_bench = partial(do_bench, warmup=1, rep=3)
 
 
 def compile_share(work: Callable[[], object], share: int, shares: int) -> None:
