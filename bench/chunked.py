@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import deltafold as df
 import deltafold.fla
+from cuda_case import rotation
 from harness import (
     Row,
     add_compile_jobs,
@@ -79,11 +80,7 @@ def time_row(heads: str, tokens: int) -> Row:
         "its recurrence": [peer.recurrence for peer in peers],
     }
 
-    def run(each: Sequence[Callable[[], object]]) -> None:
-        for call in each:
-            call()
-
-    times = medians({name: graph_timer(partial(run, c), layers) for name, c in calls.items()}, 7)
+    times = medians({name: graph_timer(rotation(c), layers) for name, c in calls.items()}, 7)
     return {"case": f"{heads} x {tokens}", **times, "speed-up": times["FLA"] / times["deltafold"]}
 
 

@@ -1,7 +1,8 @@
 """One case of the Gated DeltaNet layer on CUDA: its tensors, its calls and FLA's."""
 
+import argparse
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -137,3 +138,13 @@ def compile_peer(cases: Iterable[Case], jobs: int) -> None:
     shares = -(-2 * jobs // len(kinds))
     tasks = [(alike, share, shares) for alike in kinds.values() for share in range(shares)]
     prepare_peer_quickly(compile_share, tasks, jobs)
+
+
+def prepare_rows(
+    options: argparse.Namespace, groups: Mapping[str, Iterable[str]], cases: Mapping[str, Case]
+) -> list[str]:
+    """The names of the chosen cases, for which FLA is compiled first if the options say so."""
+    names = [name for row in options.rows for name in groups.get(row, [row])]
+    if options.compile_jobs and not options.no_peer:
+        compile_peer([cases[name] for name in names], options.compile_jobs)
+    return names

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 import deltafold as df
-from cuda_case import Case, Layer, compile_peer, journal_timer, rotation
+from cuda_case import Case, Layer, journal_timer, prepare_rows, rotation
 from deltafold import _native
 from deltafold._runtime import runtime_for
 from harness import (
@@ -84,9 +84,7 @@ def main() -> None:
     parser.add_argument("--write-back-after", type=int, default=0, help="0: the library's choice")
     add_compile_jobs(parser)
     options = parser.parse_args()
-    names = [name for row in options.rows for name in GROUPS.get(row, [row])]
-    if options.compile_jobs and not options.no_peer:
-        compile_peer([CASES[name] for name in names], options.compile_jobs)
+    names = prepare_rows(options, GROUPS, CASES)
     rows = []
     with torch.inference_mode():
         for name in names:

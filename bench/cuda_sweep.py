@@ -8,7 +8,7 @@ import sys
 import torch
 
 import deltafold as df
-from cuda_case import LONGEST_WINDOW, Case, Layer, compile_peer, journal_timer, rotation
+from cuda_case import LONGEST_WINDOW, Case, Layer, journal_timer, prepare_rows, rotation
 from harness import (
     Row,
     add_compile_jobs,
@@ -98,9 +98,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true")
     add_compile_jobs(parser)
     options = parser.parse_args()
-    names = [name for row in options.rows for name in GROUPS.get(row, [row])]
-    if options.compile_jobs and not options.no_peer:
-        compile_peer([CASES[name] for name in names], options.compile_jobs)
+    names = prepare_rows(options, GROUPS, CASES)
     rows = []
     with torch.inference_mode():
         for name in names:

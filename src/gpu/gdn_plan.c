@@ -51,10 +51,6 @@ int32_t df_gpu_longest_window(const df_gpu *gpu, const df_job *job) {
                : DF_WINDOW_TOKENS / 2;
 }
 
-static bool has_tuned_heads(const df_job *job) {
-    return job->key_size == DF_TUNED_HEAD_SIZE && job->value_size == DF_TUNED_HEAD_SIZE;
-}
-
 /* With nothing to prepare, many short blocks keep memory busier than a few long ones. */
 static bool only_streams(const df_gpu *gpu, const df_job *job, const df_window_geometry *geometry) {
     return !job->has_pre && geometry->tokens == 1 && has_tuned_heads(job) &&

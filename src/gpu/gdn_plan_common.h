@@ -31,17 +31,8 @@ static inline bool is_packed_as(df_tensor tensor, int32_t bytes) {
     return !tensor.data || (df_type_bytes(tensor.type) == bytes && tensor.column_bytes == bytes);
 }
 
-/* Tensors that the job lacks fit any form, so a stage alone can have a tuned one. */
-static inline int32_t form_of(const df_job *job) {
-    const int32_t bytes = df_type_bytes(job->has_pre ? job->inputs[DF_Q].type : job->output.type);
-    bool fits = (job->has_pre || job->has_post) && job->key_size == DF_TUNED_HEAD_SIZE &&
-                job->value_size == DF_TUNED_HEAD_SIZE && is_packed_as(job->inputs[DF_Q], bytes) &&
-                is_packed_as(job->z, bytes) && is_packed_as(job->output, bytes) &&
-                is_packed_as(job->o, 4);
-    for (int32_t input = 0; input < DF_INPUTS; input++) {
-        fits &= is_packed_as(job->features[input], 4);
-    }
-    return !fits ? DF_FORM_ANY : bytes == 4 ? DF_FORM_F32 : DF_FORM_16_BIT;
+static inline bool has_tuned_heads(const df_job *job) {
+    return job->key_size == DF_TUNED_HEAD_SIZE && job->value_size == DF_TUNED_HEAD_SIZE;
 }
 
 static inline df_status enqueue(const df_gpu *gpu, df_gdn_launch launch) {

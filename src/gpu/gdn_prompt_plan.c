@@ -18,6 +18,18 @@ enum {
 
 static int32_t rows_of(df_prompt_pass pass) { return pass.end - pass.begin; }
 
+/* Tensors that the job lacks fit any form, so a stage alone can have a tuned one. */
+static int32_t form_of(const df_job *job) {
+    const int32_t bytes = df_type_bytes(job->has_pre ? job->inputs[DF_Q].type : job->output.type);
+    bool fits = (job->has_pre || job->has_post) && has_tuned_heads(job) &&
+                is_packed_as(job->inputs[DF_Q], bytes) && is_packed_as(job->z, bytes) &&
+                is_packed_as(job->output, bytes) && is_packed_as(job->o, 4);
+    for (int32_t input = 0; input < DF_INPUTS; input++) {
+        fits &= is_packed_as(job->features[input], 4);
+    }
+    return !fits ? DF_FORM_ANY : bytes == 4 ? DF_FORM_F32 : DF_FORM_16_BIT;
+}
+
 static df_status launch_stages(const df_gpu *gpu, const df_job *job, df_stages_geometry geometry) {
     const int32_t gate_units = df_ceil_div(job->value_heads, DF_GATE_HEADS);
     const int32_t rows = df_max(rows_of(geometry.pre), rows_of(geometry.post));
