@@ -79,7 +79,6 @@ struct BulkRows {
 
     DF_KERNEL_FN void open() const DF_LOCAL {
         if (geometry.has_bulk_rows && is_elected()) {
-
             open_mailbox(pieces.mailbox());
         }
         warp_barrier();

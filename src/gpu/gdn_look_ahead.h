@@ -109,9 +109,6 @@ template <int CHUNKS, int ROWS> DF_KERNEL_FN void look_ahead(WindowBlock<CHUNKS,
     }
     if (job.journal.verifies) {
         block.cursor = peek(df_cursors(&job, guess.slot) + block.cursor_word());
-    }
-
-    if (job.journal.verifies) {
         block.read_cursors();
         prefetch_pending(block);
     }

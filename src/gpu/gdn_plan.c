@@ -16,14 +16,13 @@ static int32_t window_tiling(const df_job *job, const df_window_geometry *geomet
     if (geometry->split_bits > 0) {
         return DF_TILING_128_THIN;
     }
-    return job->key_size <= 64    ? DF_TILING_64
-           : job->key_size <= 128 ? DF_TILING_128
-                                  : DF_TILING_256;
+    const int32_t columns = padded_key_size(job);
+    return columns == 64 ? DF_TILING_64 : columns == 128 ? DF_TILING_128 : DF_TILING_256;
 }
 
 /* Lays out shared memory and returns its bytes. */
 static int64_t lay_out_window(const df_job *job, df_window_geometry *geometry) {
-    const int32_t columns = tilings[window_tiling(job, geometry)].columns;
+    const int32_t columns = padded_key_size(job);
     const int32_t members = geometry->members;
     const int32_t pending = job->journal.verifies ? job->journal.max_pending : 0;
     geometry->k_at = geometry->tokens * columns;

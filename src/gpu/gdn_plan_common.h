@@ -35,6 +35,11 @@ static inline bool has_tuned_heads(const df_job *job) {
     return job->key_size == DF_TUNED_HEAD_SIZE && job->value_size == DF_TUNED_HEAD_SIZE;
 }
 
+/* The widths that kernels are compiled for. */
+static inline int32_t padded_key_size(const df_job *job) {
+    return job->key_size <= 64 ? 64 : job->key_size <= 128 ? 128 : 256;
+}
+
 static inline df_status enqueue(const df_gpu *gpu, df_gdn_launch launch) {
     return gpu->launch(gpu->context, &launch);
 }

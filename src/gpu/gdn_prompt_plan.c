@@ -61,10 +61,6 @@ static df_status launch_stages(const df_gpu *gpu, const df_job *job, df_stages_g
 #define SCAN_SIZES(columns, slabs) {columns, slabs},
 static const struct { int32_t columns, slabs; } scans[DF_SCANS] = {DF_FOR_EACH_SCAN(SCAN_SIZES)};
 
-static int32_t widest_scan(const df_job *job) {
-    return job->key_size <= 64 ? 64 : job->key_size <= 128 ? 128 : 256;
-}
-
 static int32_t blocks_a_key_head(const df_job *job, int32_t scan) {
     return df_ceil_div(job->group * job->value_size / DF_SLAB_ROWS, scans[scan].slabs);
 }
@@ -82,7 +78,7 @@ static int32_t fastest_scan(const df_gpu *gpu, const df_job *job, int32_t sequen
         /* A fit to an H100's times. */
         const int64_t cycles =
             (int64_t)turns * (scans[scan].slabs * (columns / 2 + 10) + columns / 3 + 85);
-        if (columns >= job->key_size && columns <= widest_scan(job) && cycles < fewest) {
+        if (columns >= job->key_size && columns <= padded_key_size(job) && cycles < fewest) {
             fastest = scan;
             fewest = cycles;
         }
@@ -126,7 +122,7 @@ static df_status launch_scan(const df_gpu *gpu, const df_job *job, int32_t scan,
 /* The workspace has two carried states if there are several passes. Then, for the rows of the
  * passes in flight, it has the features and a word that says whether the row is live. */
 static int32_t row_bytes(const df_job *job) {
-    return (int32_t)(2 * job->key_heads * widest_scan(job) + 2 * job->value_heads + 1 +
+    return (int32_t)(2 * job->key_heads * padded_key_size(job) + 2 * job->value_heads + 1 +
                      df_job_width(job)) *
            (int32_t)sizeof(float);
 }

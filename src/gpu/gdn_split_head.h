@@ -90,7 +90,6 @@ struct Finisher {
         }
         DF_UNROLL
         for (int other = 1; other < 4; other++) {
-
             DF_UNROLL
             for (int j = 0; j < kSplitValues; j++) {
                 if (other == 1 || block.geometry.split_bits == 2) {
@@ -183,7 +182,6 @@ DF_KERNEL_FN void run_split_head(DF_LOCAL SplitBlock &block, int rank) {
         rows.load_directly(sequence, state);
     }
     if (warp == kLoadWarp) {
-
         wait_for_copies();
         rows.wait_for_load(sequence, 0);
     }

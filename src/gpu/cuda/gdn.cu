@@ -36,7 +36,7 @@ df_gpu gpu_of(const df_context *context) {
             device.max_shared_bytes,
             uses_clusters(context),
             true,
-            device.major >= 9 && !(context->switches & DF_NO_DEPENDENT_LAUNCH),
+            may_start_early(context),
             launch,
             context};
 }

@@ -100,7 +100,7 @@ df_status Kernel::enqueue(const df_context *context, const Geometry &geometry, v
     config.dynamicSmemBytes = geometry.shared_bytes;
     config.stream = static_cast<cudaStream_t>(context->stream);
     config.attrs = attributes;
-    if (device.major >= 9 && !(context->switches & DF_NO_DEPENDENT_LAUNCH)) {
+    if (may_start_early(context)) {
         cudaLaunchAttribute &overlap = attributes[config.numAttrs++];
         overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
         overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -28,6 +28,10 @@ inline bool uses_clusters(const df_context *context) {
     return current_device().major >= 9 && !(context->switches & DF_NO_CLUSTERS);
 }
 
+inline bool may_start_early(const df_context *context) {
+    return current_device().major >= 9 && !(context->switches & DF_NO_DEPENDENT_LAUNCH);
+}
+
 df_status cuda_status(cudaError_t error, const char *doing);
 
 struct Geometry {

@@ -241,13 +241,11 @@ DF_KERNEL_FN void let_later_kernels_start() {
     DF_SM90_PTX("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
-// Arrive, then wait: a barrier over all threads of a cluster, which orders their memory accesses.
-DF_KERNEL_FN void cluster_arrive() { DF_SM90_PTX("barrier.cluster.arrive;" ::: "memory"); }
-DF_KERNEL_FN void cluster_wait() { DF_SM90_PTX("barrier.cluster.wait;" ::: "memory"); }
-// An arrival that orders nothing.
+// Check in, then wait: a barrier over all threads of a cluster. It orders no memory accesses.
 DF_KERNEL_FN void cluster_check_in() {
     DF_SM90_PTX("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
+DF_KERNEL_FN void cluster_wait() { DF_SM90_PTX("barrier.cluster.wait;" ::: "memory"); }
 
 // A barrier in 8 aligned bytes of shared memory (mbarrier). It completes a phase after a fixed
 // number of arrivals, then starts the next.

@@ -23,7 +23,7 @@ Segment shape_segment(const df_context *context, const df_job &job) {
     segment.key_columns = kPortableColumns;
     segment.parts = 1;
     if (uses_warp_groups(context)) {
-        segment.key_columns = job.key_size <= 64 ? 64 : job.key_size <= 128 ? 128 : 256;
+        segment.key_columns = padded_key_size(&job);
         segment.parts = df_ceil_div(job.value_size, kHopperRows);
     }
     return segment;
@@ -113,7 +113,7 @@ void share_out(const df_context *context, const df_job &job, Segment &segment) {
     segment.most_clusters =
         std::clamp(usable / segment.parts, 1, segment.most_pieces * job.value_heads);
     segment.prepare_blocks = whole_teams(segment, multiprocessors);
-    if (!uses_warp_groups(context) || (context->switches & DF_NO_DEPENDENT_LAUNCH)) {
+    if (!uses_warp_groups(context) || !may_start_early(context)) {
         return;
     }
     const int item_ns = 2200 + 8 * segment.key_columns + 1050 * std::min(job.group, kTeamHeads);

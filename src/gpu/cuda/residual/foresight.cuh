@@ -55,8 +55,4 @@ class Foresight {
     Range ranges_[3] = {};
 };
 
-inline bool may_start_early(const df_context *context) {
-    return current_device().major >= 9 && !(context->switches & DF_NO_DEPENDENT_LAUNCH);
-}
-
 } // namespace df::residual
