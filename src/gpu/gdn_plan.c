@@ -22,7 +22,7 @@ static int32_t window_tiling(const df_job *job, const df_window_geometry *geomet
 
 /* Lays out shared memory and returns its bytes. */
 static int64_t lay_out_window(const df_job *job, df_window_geometry *geometry) {
-    const int32_t columns = padded_key_size(job);
+    const int32_t columns = tilings[window_tiling(job, geometry)].columns;
     const int32_t members = geometry->members;
     const int32_t pending = job->journal.verifies ? job->journal.max_pending : 0;
     geometry->k_at = geometry->tokens * columns;
