@@ -5,7 +5,8 @@
 enum {
     VECTOR = 16,
     ITEM_ELEMENTS = 1 << 15, /* less than this is not worth handing to another thread */
-    THREADS_A_TILE = 2,
+    FEWEST_SLAB_CHANNELS = 256,
+    THREADS_A_TILE = DF_MIX_SLABS / 2,
     MAX_TILES = 32
 };
 
@@ -43,15 +44,6 @@ static df_status gate(const df_context *context, const df_residual_job *job) {
 
 static int32_t round_up(int32_t count, int32_t unit) { return df_ceil_div(count, unit) * unit; }
 
-/* How many tokens pass through the three phases together. */
-static int32_t part_tokens(const df_context *context, const df_residual_job *job) {
-    if (job->tokens <= DF_MIX_WINDOW) {
-        return job->tokens;
-    }
-    const int32_t tiles = df_min(df_ceil_div(df_thread_count(context), THREADS_A_TILE), MAX_TILES);
-    return df_min(tiles * DF_MIX_TILE, round_up(job->tokens, DF_MIX_TILE));
-}
-
 static int64_t xn_floats(const df_residual_job *job) {
     return round_up(job->streams * job->width, VECTOR);
 }
@@ -61,47 +53,90 @@ static int64_t hidden_floats(const df_residual_job *job) {
     return round_up(job->rank + job->streams + DF_MIX_PANEL, VECTOR);
 }
 
+/* It sets the order of the sums, so it may not depend on the threads. */
+static int32_t slab_channels(const df_residual_job *job) {
+    const int32_t least = df_ceil_div(job->streams * job->width, DF_MIX_SLABS);
+    return df_max(round_up(least, 2 * VECTOR), FEWEST_SLAB_CHANNELS);
+}
+
+static int32_t slab_count(const df_residual_job *job) {
+    return df_ceil_div(job->streams * job->width, slab_channels(job));
+}
+
+/* How many tokens of a prompt pass through the phases together. */
+static int32_t part_tokens(const df_context *context, const df_residual_job *job) {
+    const int32_t tiles = df_min(df_ceil_div(df_thread_count(context), THREADS_A_TILE), MAX_TILES);
+    return df_min(tiles * DF_MIX_TILE, round_up(job->tokens, DF_MIX_GROUP));
+}
+
 static size_t mix_workspace(const df_context *context, const df_residual_job *job) {
-    return (size_t)(part_tokens(context, job) * (xn_floats(job) + hidden_floats(job))) *
-           sizeof(float);
+    const int64_t floats =
+        job->tokens <= DF_MIX_WINDOW
+            ? job->tokens * (xn_floats(job) + hidden_floats(job))
+            : part_tokens(context, job) *
+                  (xn_floats(job) + slab_count(job) * hidden_floats(job) + DF_MAX_STREAMS);
+    return (size_t)floats * sizeof(float);
+}
+
+static void mix_window(const df_context *context, df_residual_job job, float *workspace) {
+    const df_mix_window_kernels *kernels = DF_FOR_ISA(df_isa_of(context), df_mix_window);
+    const df_mix_part part = {.job = job,
+                              .rows = row_kernels(context),
+                              .xn = workspace,
+                              .hidden = workspace + job.tokens * xn_floats(&job),
+                              .xn_stride = xn_floats(&job),
+                              .hidden_stride = hidden_floats(&job)};
+    df_for_each_item(context, job.tokens, kernels->norm, &part);
+    df_for_each_item(context, df_ceil_div(df_down_row_count(&job), DF_MIX_DOWN_ROWS), kernels->down,
+                     &part);
+    df_for_each_item(context, df_ceil_div(job.width, DF_MIX_COLUMNS), kernels->up, &part);
 }
 
 static void write_token(const void *argument, int64_t token, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
-    part->rows->write(&part->job, token, df_mix_scales(part, token));
+    part->rows->write(&part->job, token, part->scales + token * DF_MAX_STREAMS);
+}
+
+static void mix_tiles(const df_context *context, df_residual_job job, float *workspace) {
+    const df_mix_prompt_kernels *kernels = DF_FOR_ISA(df_isa_of(context), df_mix_prompt);
+    df_mix_part part = {.job = job,
+                        .rows = row_kernels(context),
+                        .xn = workspace,
+                        .xn_stride = xn_floats(&job) * DF_MIX_GROUP,
+                        .hidden_stride = hidden_floats(&job) * DF_MIX_GROUP,
+                        .tiles = df_ceil_div(job.tokens, DF_MIX_TILE),
+                        .groups = df_ceil_div(job.tokens, DF_MIX_GROUP),
+                        .slabs = slab_count(&job),
+                        .slab_channels = slab_channels(&job)};
+    part.hidden = part.xn + part.groups * part.xn_stride;
+    part.scales = part.hidden + part.hidden_stride * part.groups * part.slabs;
+    const int64_t sums = df_ceil_div(df_down_row_count(&job), DF_MIX_SUM_ROWS);
+    const int64_t columns = df_ceil_div(job.width, DF_MIX_COLUMNS);
+    df_for_each_item(context, job.tokens, write_token, &part);
+    df_for_each_item(context, (int64_t)part.slabs * part.tiles, kernels->down, &part);
+    df_for_each_item(context, sums * part.groups, kernels->sum, &part);
+    df_for_each_item(context, columns * part.tiles, kernels->up, &part);
+}
+
+/* The last tokens of a call run as a window where they would leave vectors mostly empty. */
+static int32_t window_tokens(const df_context *context, int32_t tokens) {
+    const df_mix_window_kernels *kernels = DF_FOR_ISA(df_isa_of(context), df_mix_window);
+    if (tokens % DF_MIX_TILE <= kernels->most_for_tile) {
+        return tokens % DF_MIX_TILE;
+    }
+    return tokens % DF_MIX_GROUP <= kernels->most_for_group ? tokens % DF_MIX_GROUP : 0;
 }
 
 static df_status mix(const df_context *context, const df_residual_job *job, char *workspace) {
-    const bool window = job->tokens <= DF_MIX_WINDOW;
-    const df_backend isa = df_isa_of(context);
-    const df_mix_kernels *kernels =
-        window ? DF_FOR_ISA(isa, df_mix_window) : DF_FOR_ISA(isa, df_mix_prompt);
+    const int32_t end = job->tokens - window_tokens(context, job->tokens);
     const int32_t step = part_tokens(context, job);
-    const int32_t rows = df_down_row_count(job);
-    df_mix_part part = {.rows = row_kernels(context),
-                        .xn = (float *)workspace,
-                        .hidden = (float *)workspace + step * xn_floats(job),
-                        .xn_stride = xn_floats(job) * (window ? 1 : DF_MIX_TILE),
-                        .hidden_stride = hidden_floats(job) * (window ? 1 : DF_MIX_TILE),
-                        .up_items = df_ceil_div(job->width, DF_MIX_COLUMNS)};
-    for (int32_t first = 0; first < job->tokens; first += step) {
-        part.job = df_residual_part(job, first, step);
-        const int32_t tokens = part.job.tokens;
-        const int64_t tiles = df_ceil_div(tokens, DF_MIX_TILE);
-        /* An item of a prompt streams its tile's whole xn, so there are no more than threads. */
-        const int32_t shares = df_thread_count(context) / (int32_t)tiles;
-        part.down_rows =
-            window ? DF_MIX_DOWN_ROWS : round_up(df_ceil_div(rows, shares), DF_MIX_PANEL);
-        part.down_items = df_ceil_div(rows, part.down_rows);
-        if (!window) {
-            df_for_each_item(context, tokens, write_token, &part);
-        }
-        df_for_each_item(context,
-                         window ? tokens : df_ceil_div(tokens, DF_MIX_GROUP) * job->streams,
-                         kernels->norm, &part);
-        df_for_each_item(context, tiles * part.down_items, kernels->down, &part);
-        df_for_each_item(context, tiles * part.up_items, kernels->up, &part);
+    for (int32_t first = 0; first < end; first += step) {
+        mix_tiles(context, df_residual_part(job, first, df_min(step, end - first)),
+                  (float *)workspace);
+    }
+    if (end < job->tokens) {
+        mix_window(context, df_residual_part(job, end, job->tokens - end), (float *)workspace);
     }
     return DF_OK;
 }

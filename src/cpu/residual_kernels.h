@@ -19,31 +19,40 @@ enum {
     DF_MIX_GROUP = 16,    /* of which this many fill a vector */
     DF_MIX_DOWN_ROWS = 4, /* an item of a window's down product */
     DF_MIX_PANEL = 6,     /* weight rows that a prompt multiplies at once */
+    DF_MIX_SLABS = 16,    /* the most that a prompt's channels are cut into */
+    DF_MIX_SUM_ROWS = 16, /* an item of the sum over slabs */
     DF_MIX_COLUMNS = 48   /* an item of the up product */
 };
 
 /* Part of a mix. A window's xn and hidden are [token][stride], padded with zeros to whole vectors.
- * A prompt's are [tile][group][channel or row][DF_MIX_GROUP tokens]. */
+ * A prompt's xn is [group][channel][DF_MIX_GROUP tokens], and its hidden is
+ * [slab][group][row][DF_MIX_GROUP tokens], which is then summed into slab 0. */
 typedef struct df_mix_part {
     df_residual_job job;
     const df_residual_row_kernels *rows;
     float *xn, *hidden;
-    int64_t xn_stride, hidden_stride; /* a token of a window; a tile of a prompt */
-    int32_t down_rows;                /* an item */
-    int32_t down_items, up_items;     /* a tile */
+    int64_t xn_stride, hidden_stride; /* a token of a window; a group of a prompt */
+
+    /* Of a prompt alone. */
+    float *scales; /* [token][DF_MAX_STREAMS], from the write */
+    int32_t tiles, groups;
+    int32_t slabs, slab_channels;
 } df_mix_part;
 
-/* A prompt's tokens are written first. The norm's scales wait where `hidden` will be. */
-DF_INLINE float *df_mix_scales(const df_mix_part *part, int64_t token) {
-    return part->hidden + token * DF_MAX_STREAMS;
-}
+/* The phases of each kind of mix, on a df_mix_part. */
+typedef struct df_mix_window_kernels {
+    df_item_task *norm; /* items are tokens */
+    df_item_task *down; /* [DF_MIX_DOWN_ROWS rows] */
+    df_item_task *up;   /* [DF_MIX_COLUMNS columns] */
+    /* They beat a prompt's kernels on a tile, or on a tile's last group, of up to this many. */
+    int32_t most_for_tile, most_for_group;
+} df_mix_window_kernels;
 
-/* The three phases of a mix, each on a df_mix_part. */
-typedef struct df_mix_kernels {
-    df_item_task *norm; /* an item is a token of a window, or a stream of a prompt's group */
-    df_item_task *down;
-    df_item_task *up;
-} df_mix_kernels;
+typedef struct df_mix_prompt_kernels {
+    df_item_task *down; /* items are [slab][tile] */
+    df_item_task *sum;  /* [DF_MIX_SUM_ROWS rows][group] */
+    df_item_task *up;   /* [DF_MIX_COLUMNS columns][tile] */
+} df_mix_prompt_kernels;
 
 /* The down product's rows: those of `down`, then those of inject_weight. */
 DF_INLINE int32_t df_down_row_count(const df_residual_job *job) {
@@ -56,7 +65,7 @@ DF_INLINE df_tensor df_down_row(const df_residual_job *job, int32_t row) {
 }
 
 DF_DECLARE_FOR_EACH_ISA(df_residual_row_kernels, df_residual_rows);
-DF_DECLARE_FOR_EACH_ISA(df_mix_kernels, df_mix_window);
-DF_DECLARE_FOR_EACH_ISA(df_mix_kernels, df_mix_prompt);
+DF_DECLARE_FOR_EACH_ISA(df_mix_window_kernels, df_mix_window);
+DF_DECLARE_FOR_EACH_ISA(df_mix_prompt_kernels, df_mix_prompt);
 
 #endif

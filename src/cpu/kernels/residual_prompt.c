@@ -1,6 +1,7 @@
 /* The mix of a prompt, a tile of tokens at a time. Tokens lie along the vectors and weights are
  * broadcast, so the weights need no packing and the down product leaves `hidden` in the layout that
- * the up product reads. A tile's xn stays in the cache, and the gate in registers. */
+ * the up product reads. The down product is shared out by slabs of channels, so that a thread
+ * multiplies the xn that it has just made, and needs no other's. */
 #include "cpu/residual_kernels.h"
 #include "cpu/residual_rows.h"
 #include "residual_maths.h"
@@ -9,7 +10,7 @@ enum {
     TILE = DF_MIX_TILE,
     PANEL = DF_MIX_PANEL,
     GROUPS = TILE / VF_LANES,
-    DEPTH = 512, /* of a pass, so that a panel stays in L1 and the tile's values in L2 */
+    DEPTH = 640, /* of a pass, so that a panel stays in L1 and the tile's values in L2 */
     SPAN = DF_SUM_COLUMNS
 };
 
@@ -28,10 +29,10 @@ static tile tile_of(const df_mix_part *part, int64_t index) {
     return (tile){first,
                   tokens,
                   df_ceil_div(tokens, VF_LANES),
-                  part->xn + index * part->xn_stride,
-                  part->hidden + index * part->hidden_stride,
-                  part->xn_stride / GROUPS,
-                  part->hidden_stride / GROUPS};
+                  part->xn + index * GROUPS * part->xn_stride,
+                  part->hidden + index * GROUPS * part->hidden_stride,
+                  part->xn_stride,
+                  part->hidden_stride};
 }
 
 /* sums += panel x, where x is [group][depth][16] and sums is [group][PANEL][16]. */
@@ -41,9 +42,9 @@ typedef struct product {
     float *sums;
     int64_t x_stride, sums_stride; /* a group */
     int32_t depth;
+    bool is_first;               /* the sums start from zero */
     const char *upcoming[PANEL]; /* the next panel's rows, to prefetch */
     int32_t upcoming_step;
-    int32_t first_ahead, end_ahead; /* of each 16 vectors of the next pass's x, to prefetch */
 } product;
 
 DF_INLINE void multiply_groups(const product *p, int64_t first, int32_t groups) {
@@ -53,16 +54,12 @@ DF_INLINE void multiply_groups(const product *p, int64_t first, int32_t groups) 
 #pragma GCC unroll 24
     for (int64_t i = 0; i < (int64_t)groups * PANEL; i++) {
         sums[i / PANEL][i % PANEL] =
-            vf_load(to + i / PANEL * p->sums_stride + i % PANEL * VF_LANES);
+            p->is_first ? vf_zero()
+                        : vf_load(to + i / PANEL * p->sums_stride + i % PANEL * VF_LANES);
     }
     for (int64_t start = 0; start < p->depth; start += VF_LANES) {
         for (int32_t r = 0; first == 0 && r < PANEL; r++) {
             __builtin_prefetch(p->upcoming[r] + start * p->upcoming_step, 0, 2);
-        }
-        for (int64_t k = DEPTH + start + p->first_ahead; k < DEPTH + start + p->end_ahead; k++) {
-            for (int32_t g = 0; g < groups; g++) {
-                __builtin_prefetch(x + g * p->x_stride + k * VF_LANES, 0, 2);
-            }
         }
         const int64_t end = df_min((int32_t)start + VF_LANES, p->depth);
         for (int64_t k = start; k < end; k++) {
@@ -90,16 +87,16 @@ DF_INLINE void multiply_groups(const product *p, int64_t first, int32_t groups) 
 
 static __attribute__((noinline)) void multiply(const product *p, int32_t groups) {
     const bool has_registers = VF_REGISTERS > GROUPS * (PANEL + 1);
-    if (has_registers && groups == GROUPS) {
-        multiply_groups(p, 0, GROUPS);
-        return;
-    }
-    int32_t g = 0;
-    for (; has_registers && g + 2 <= groups; g += 2) {
-        multiply_groups(p, g, 2);
-    }
-    for (; g < groups; g++) {
-        multiply_groups(p, g, 1);
+    if (has_registers && groups == 4) {
+        multiply_groups(p, 0, 4);
+    } else if (has_registers && groups == 3) {
+        multiply_groups(p, 0, 3);
+    } else if (has_registers && groups == 2) {
+        multiply_groups(p, 0, 2);
+    } else {
+        for (int32_t g = 0; g < groups; g++) {
+            multiply_groups(p, g, 1);
+        }
     }
 }
 
@@ -110,96 +107,111 @@ static void load_panel_row(product *p, float *panel, int64_t r, df_tensor row, d
     p->upcoming_step = df_type_bytes(next.type);
 }
 
-/* One stream of one group, which has been written. */
-static void norm(const void *argument, int64_t item, df_worker worker) {
-    (void)worker;
-    const df_mix_part *part = argument;
+/* Up to SPAN columns of stream c, for a group whose tokens have been written. */
+static void norm_span(const df_mix_part *part, int32_t group, int32_t c, int32_t column,
+                      int32_t count) {
     const df_residual_job *job = &part->job;
-    const int64_t group = item / job->streams;
-    const int32_t c = (int32_t)(item % job->streams);
-    const tile t = tile_of(part, group / GROUPS);
-    const int32_t first = (int32_t)group * VF_LANES;
-    const int32_t tokens = df_min(VF_LANES, job->tokens - first);
+    const int64_t first = (int64_t)group * VF_LANES;
+    const int64_t channel = (int64_t)c * job->width + column;
     float scales[VF_LANES] = {0};
-    for (int32_t i = 0; i < tokens; i++) {
-        scales[i] = df_mix_scales(part, first + i)[c];
-    }
-    float *xn = t.xn + group % GROUPS * t.xn_stride + (int64_t)c * job->width * VF_LANES;
-    float rows[VF_LANES][SPAN] = {0};
-    float multipliers[SPAN];
-    for (int32_t column = 0; column < job->width; column += SPAN) {
-        const int32_t count = df_min(SPAN, job->width - column);
-        for (int32_t i = 0; i < tokens; i++) {
+    _Alignas(CACHE_LINE) float rows[VF_LANES][SPAN];
+    for (int32_t i = 0; i < VF_LANES; i++) {
+        if (first + i < job->tokens) {
+            scales[i] = part->scales[(first + i) * DF_MAX_STREAMS + c];
             load_padded(df_stream_at(job, first + i, c, column), count, rows[i]);
+        } else {
+            memset(rows[i], 0, sizeof rows[i]);
         }
-        load_padded(df_tensor_at(job->norm, 0, c * job->width + column), count, multipliers);
-        for (int32_t j = 0; j < count; j += 4) {
-            vf columns[4];
-            vf_load_columns(&rows[0][j], SPAN, columns);
-            for (int32_t i = 0; i < 4 && j + i < count; i++, xn += VF_LANES) {
-                const vf multiplier = residual_multiplier(job, vf_splat(multipliers[j + i]));
-                vf_store(xn, residual_norm(columns[i], vf_load(scales), multiplier));
-            }
+    }
+    float multipliers[SPAN];
+    load_padded(df_tensor_at(job->norm, 0, channel), count, multipliers);
+    float *xn = part->xn + group * part->xn_stride + channel * VF_LANES;
+    for (int32_t j = 0; j < count; j += 4) {
+        vf columns[4];
+        vf_load_columns(&rows[0][j], SPAN, columns);
+        for (int32_t i = 0; i < 4 && j + i < count; i++, xn += VF_LANES) {
+            const vf multiplier = residual_multiplier(job, vf_splat(multipliers[j + i]));
+            vf_store(xn, residual_norm(columns[i], vf_load(scales), multiplier));
         }
     }
 }
 
-/* Turns a row of the down product into hidden values or into next_inject. */
-static void finish_down_row(const df_residual_job *job, const tile *t, int32_t row) {
+static void norm_channels(const df_mix_part *part, const tile *t, int32_t first, int32_t end) {
+    const int32_t width = part->job.width;
     for (int32_t g = 0; g < t->groups; g++) {
-        float *sums = t->hidden + g * t->hidden_stride + (int64_t)row * VF_LANES;
-        if (row < job->rank) {
-            vf_store(sums, residual_hidden(job, vf_load(sums)));
-            continue;
-        }
-        for (int32_t i = 0; i < df_min(VF_LANES, t->tokens - g * VF_LANES); i++) {
-            const int32_t token = t->first_token + g * VF_LANES + i;
-            store_element(df_tensor_at(job->next_inject, token, row - job->rank), sums[i]);
+        for (int32_t channel = first; channel < end;) {
+            const int32_t count = df_min(SPAN, df_min(end - channel, width - channel % width));
+            norm_span(part, t->first_token / VF_LANES + g, channel / width, channel % width, count);
+            channel += count;
         }
     }
 }
+
+static int64_t slab_stride(const df_mix_part *part) { return part->groups * part->hidden_stride; }
 
 static void down(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
     const df_residual_job *job = &part->job;
-    const tile t = tile_of(part, item / part->down_items);
-    const int32_t first = (int32_t)(item % part->down_items) * part->down_rows;
-    const int32_t end = df_min(first + part->down_rows, df_down_row_count(job));
-    const int32_t channels = job->streams * job->width;
-    for (int32_t g = 0; g < t.groups; g++) {
-        memset(t.hidden + g * t.hidden_stride + (int64_t)first * VF_LANES, 0,
-               (size_t)df_ceil_div(end - first, PANEL) * PANEL * sizeof(vf));
-    }
+    const tile t = tile_of(part, item % part->tiles);
+    const int32_t slab = (int32_t)(item / part->tiles);
+    const int32_t first = slab * part->slab_channels;
+    const int32_t end = df_min(first + part->slab_channels, job->streams * job->width);
+    const int32_t rows = df_down_row_count(job);
     _Alignas(CACHE_LINE) float panel[PANEL * DEPTH];
     product p = {.panel = panel, .x_stride = t.xn_stride, .sums_stride = t.hidden_stride};
-    for (int32_t start = 0; start < channels; start += DEPTH) {
-        p.depth = df_min(DEPTH, channels - start);
+    for (int32_t start = first; start < end; start += DEPTH) {
+        p.depth = df_min(DEPTH, end - start);
+        p.is_first = start == first;
         p.x = t.xn + (int64_t)start * VF_LANES;
-        for (int32_t row = first; row < end; row += PANEL) {
-            const bool last = row + PANEL >= end;
+        norm_channels(part, &t, start, start + p.depth);
+        for (int32_t row = 0; row < rows; row += PANEL) {
+            const bool last = row + PANEL >= rows;
             for (int32_t r = 0; r < PANEL; r++) {
-                const int32_t next = df_min((last ? first : row + PANEL) + r, end - 1);
-                load_panel_row(&p, panel, r,
-                               df_tensor_at(df_down_row(job, df_min(row + r, end - 1)), 0, start),
-                               df_tensor_at(df_down_row(job, next), 0, start + (last ? DEPTH : 0)));
+                const int32_t next = df_min((last ? 0 : row + PANEL) + r, rows - 1);
+                load_panel_row(
+                    &p, panel, r,
+                    df_tensor_at(df_down_row(job, df_min(row + r, rows - 1)), 0, start),
+                    df_tensor_at(df_down_row(job, next), 0, start + (last ? p.depth : 0)));
             }
-            p.first_ahead = (row - first) * VF_LANES / (end - first);
-            p.end_ahead = last ? VF_LANES : (row + PANEL - first) * VF_LANES / (end - first);
-            p.sums = t.hidden + (int64_t)row * VF_LANES;
+            p.sums = t.hidden + slab * slab_stride(part) + (int64_t)row * VF_LANES;
             multiply(&p, t.groups);
         }
     }
-    for (int32_t row = first; row < end; row++) {
-        finish_down_row(job, &t, row);
+}
+
+/* Adds up the slabs' products, and turns them into hidden values or into next_inject. */
+static void sum_slabs(const void *argument, int64_t item, df_worker worker) {
+    (void)worker;
+    const df_mix_part *part = argument;
+    const df_residual_job *job = &part->job;
+    const int32_t group = (int32_t)(item % part->groups);
+    const int32_t first = (int32_t)(item / part->groups) * DF_MIX_SUM_ROWS;
+    for (int64_t row = first; row < df_min(first + DF_MIX_SUM_ROWS, df_down_row_count(job));
+         row++) {
+        float *dots = part->hidden + group * part->hidden_stride + row * VF_LANES;
+        vf sum = vf_load(dots);
+        for (int32_t slab = 1; slab < part->slabs; slab++) {
+            sum = vf_add(sum, vf_load(dots + slab * slab_stride(part)));
+        }
+        if (row < job->rank) {
+            vf_store(dots, residual_hidden(job, sum));
+            continue;
+        }
+        vf_store(dots, sum);
+        for (int32_t i = 0; i < df_min(VF_LANES, job->tokens - group * VF_LANES); i++) {
+            store_element(df_tensor_at(job->next_inject, group * VF_LANES + i, row - job->rank),
+                          dots[i]);
+        }
     }
 }
 
-/* Adds the gated xn of `count` channels, at most a panel, to sums[column][group]. */
+/* Adds the gated xn of `count` channels, at most a panel, to sums[column][group]. The next panel
+ * starts `skip` channels on. */
 static void add_gated_panel(const df_residual_job *job, const tile *t, int32_t channel,
-                            int32_t count, vf sums[][GROUPS]) {
+                            int32_t count, int32_t skip, vf sums[][GROUPS]) {
     _Alignas(CACHE_LINE) float panel[PANEL * DEPTH];
-    _Alignas(CACHE_LINE) float gates[GROUPS][PANEL][VF_LANES] = {0};
+    _Alignas(CACHE_LINE) float gates[GROUPS][PANEL][VF_LANES];
     product p = {.panel = panel,
                  .sums = &gates[0][0][0],
                  .x_stride = t->hidden_stride,
@@ -211,10 +223,11 @@ static void add_gated_panel(const df_residual_job *job, const tile *t, int32_t c
     }
     for (int32_t start = 0; start < job->rank; start += DEPTH) {
         p.depth = df_min(DEPTH, job->rank - start);
+        p.is_first = start == 0;
         p.x = t->hidden + (int64_t)start * VF_LANES;
         for (int32_t r = 0; r < PANEL; r++) {
             const df_tensor row = df_tensor_at(job->up, channel + df_min(r, count - 1), start);
-            load_panel_row(&p, panel, r, row, df_tensor_at(row, PANEL, 0));
+            load_panel_row(&p, panel, r, row, df_tensor_at(row, skip, 0));
         }
         multiply(&p, t->groups);
     }
@@ -230,15 +243,16 @@ static void up(const void *argument, int64_t item, df_worker worker) {
     (void)worker;
     const df_mix_part *part = argument;
     const df_residual_job *job = &part->job;
-    const tile t = tile_of(part, item / part->up_items);
-    const int32_t column = (int32_t)(item % part->up_items) * DF_MIX_COLUMNS;
+    const tile t = tile_of(part, item % part->tiles);
+    const int32_t column = (int32_t)(item / part->tiles) * DF_MIX_COLUMNS;
     const int32_t count = df_min(DF_MIX_COLUMNS, job->width - column);
     vf sums[DF_MIX_COLUMNS][GROUPS];
     memset(sums, 0, sizeof sums);
     for (int32_t c = 0; c < job->streams; c++) {
         for (int32_t j = 0; j < count; j += PANEL) {
+            const int32_t next_start = c + 1 < job->streams ? job->width : count - c * job->width;
             add_gated_panel(job, &t, c * job->width + column + j, df_min(PANEL, count - j),
-                            sums + j);
+                            j + PANEL < count ? PANEL : next_start - j, sums + j);
         }
     }
     for (int32_t g = 0; g < t.groups; g++) {
@@ -257,4 +271,4 @@ static void up(const void *argument, int64_t item, df_worker worker) {
     }
 }
 
-const df_mix_kernels DF_THIS_ISA(df_mix_prompt) = {norm, down, up};
+const df_mix_prompt_kernels DF_THIS_ISA(df_mix_prompt) = {down, sum_slabs, up};

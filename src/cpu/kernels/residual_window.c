@@ -1,6 +1,6 @@
-/* The mix of up to 8 tokens. It is bound by the weights, which stream through once as dot products:
- * 16 partial sums a row and token, then the tree. Four rows go at a time, each in a long run of
- * memory of its own, because a core reads several such runs much faster than one. */
+/* The mix of a few tokens. The weights stream through once as dot products: 16 partial sums a row
+ * and token, then the tree. Four rows go at a time, each in a long run of memory of its own,
+ * because a core reads several such runs much faster than one. */
 #include "cpu/residual_kernels.h"
 #include "cpu/residual_rows.h"
 #include "residual_maths.h"
@@ -10,10 +10,13 @@ enum {
     DEPTH = 512, /* of a pass, so that the rows and the tokens' values stay in L1 */
     AHEAD_BYTES = 1024,
     MOST_TOKENS = VF_REGISTERS >= 32 ? 4 : 2,
-    MOST_SUMS = VF_REGISTERS >= 32 ? 16 : 4
+    MOST_SUMS = VF_REGISTERS >= 32 ? 16 : 4,
+    MOST_FOR_TILE = VF_REGISTERS >= 32 ? 16 : 12,
+    MOST_FOR_GROUP = VF_REGISTERS >= 32 ? 0 : 8
 };
 
 _Static_assert(VF_LANES % ROWS == 0 && DF_MIX_COLUMNS % VF_LANES == 0, "whole units");
+_Static_assert(MOST_FOR_TILE - DF_MIX_WINDOW >= 0, "every window has one order of summation");
 
 /* Packed pieces of the weight rows, and what they multiply. */
 typedef struct pass {
@@ -127,7 +130,7 @@ static void down(const void *argument, int64_t item, df_worker worker) {
     for (int32_t r = 0; r < ROWS; r++) {
         rows[r] = df_down_row(job, first + df_min(r, count - 1));
     }
-    vf sums[DF_MIX_WINDOW * VF_LANES];
+    vf sums[MOST_FOR_TILE * VF_LANES];
     dot_rows(rows, job->streams * job->width, part->xn, part->xn_stride, job->tokens, sums);
     for (int32_t t = 0; t < job->tokens; t++) {
         float dots[VF_LANES] = {0};
@@ -162,7 +165,7 @@ static void gate_columns(const df_mix_part *part, int32_t column, int32_t count,
                 i++;
             }
         }
-        vf sums[DF_MIX_WINDOW * VF_LANES];
+        vf sums[MOST_FOR_TILE * VF_LANES];
         for (int32_t r = 0; r < VF_LANES; r += ROWS) {
             dot_rows(rows + r, job->rank, part->hidden, part->hidden_stride, job->tokens, sums + r);
         }
@@ -178,7 +181,7 @@ static void gate_columns(const df_mix_part *part, int32_t column, int32_t count,
 
 static void mix_columns(const df_mix_part *part, int32_t column, int32_t count) {
     const df_residual_job *job = &part->job;
-    float gates[DF_MIX_WINDOW][DF_MAX_STREAMS * VF_LANES];
+    float gates[MOST_FOR_TILE][DF_MAX_STREAMS * VF_LANES];
     gate_columns(part, column, count, gates);
     for (int32_t t = 0; t < job->tokens; t++) {
         vf sum = vf_zero();
@@ -201,4 +204,5 @@ static void up(const void *argument, int64_t item, df_worker worker) {
     }
 }
 
-const df_mix_kernels DF_THIS_ISA(df_mix_window) = {norm, down, up};
+const df_mix_window_kernels DF_THIS_ISA(df_mix_window) = {norm, down, up, MOST_FOR_TILE,
+                                                          MOST_FOR_GROUP};
