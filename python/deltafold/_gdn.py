@@ -1,6 +1,6 @@
 """The Gated DeltaNet layer, and its three stages alone."""
 
-from typing import NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack, get_args
 
 import torch
 from torch import Tensor
@@ -132,6 +132,15 @@ def gdn_pre(
     return out
 
 
+def _open_shape(head_order: HeadOrder) -> tuple[int, ...]:
+    """The extension takes sizes of -1 from the tensors, much sooner than Python could."""
+    return GdnShape(-1, -1, -1, -1, head_order).native()
+
+
+_OPEN_SHAPES = {order: _open_shape(order) for order in get_args(HeadOrder)}
+_SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
+
+
 def gdn_delta(
     q: Tensor,
     k: Tensor,
@@ -165,16 +174,23 @@ def gdn_delta(
         beta_is_logit: `beta` holds b, and beta is made as in `gdn_pre`.
         initial_state: a pool with the strides of `state` to start from; `state` is only written.
     """
-    _, value_heads, value_size, key_size = require_tensor("state", state, 4).shape
-    key_heads = require_tensor("q", q, 2).shape[1] // max(key_size, 1)
-    if not abs(q_scale) >= torch.finfo(torch.float32).tiny:
+    if not isinstance(q, Tensor):
+        require_tensor("q", q, 2)
+    if not abs(q_scale) >= _SMALLEST_NORMAL:
         raise ValueError(f"q_scale must not be zero in float32, but is {q_scale}")
-    shape = GdnShape(key_heads, value_heads, key_size, value_size, head_order).native()
-    gates = (log_decay, A_log, dt_bias, beta_is_logit)
-    inputs = (shape, (q, k, v, decay_factor, beta), gates, normalize_qk, q_scale)
-    batch = describe_batch(commit, cu_seqlens, slots, **options)
-    runtime = runtime_for(q.device)
-    return runtime.run(_native.gdn_delta, *inputs, batch, initial_state, state, out, exact)
+    return runtime_for(q.device).run(
+        _native.gdn_delta,
+        _OPEN_SHAPES.get(head_order) or _open_shape(head_order),
+        (q, k, v, decay_factor, beta),
+        (log_decay, A_log, dt_bias, beta_is_logit),
+        normalize_qk,
+        q_scale,
+        describe_batch(commit, cu_seqlens, slots, **options),
+        initial_state,
+        state,
+        out,
+        exact,
+    )
 
 
 def gdn_post(

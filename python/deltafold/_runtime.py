@@ -1,13 +1,13 @@
 """Where a call runs: threads, streams, scratch memory and GPU faults."""
 
 import ctypes
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch.compiler import is_compiling
 
 from deltafold import _native
 
@@ -59,23 +59,14 @@ class CpuRuntime(Runtime):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.backend = _native.DF_CPU
-        self._thread = threading.local()
 
     def run(self, function: Callable[..., Result], *arguments: object) -> Result:
-        grad, threads = torch.is_grad_enabled(), torch.get_num_threads()
+        grad, threads = is_grad_enabled(), get_num_threads()
         frame = (self, self.device, 0, grad, self.backend, self.switches, threads, 0, 0)
         return function(frame, *arguments)
 
     def check_faults(self) -> None:
         """The CPU checks indices before it runs, so nothing is ever pending."""
-
-    def workspace(self, size: int) -> Tensor:
-        # A new block for each call would be paid for in page faults.
-        if getattr(self._thread, "size", 0) < size:
-            self._thread.workspace = super().workspace(size)
-            self._thread.size = size
-        block: Tensor = self._thread.workspace
-        return block
 
 
 class CudaRuntime(Runtime):
@@ -96,7 +87,7 @@ class CudaRuntime(Runtime):
         if self._fault.value and not torch.cuda.is_current_stream_capturing():
             self.check_faults()
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        index, grad, fault = self._index, torch.is_grad_enabled(), self._fault_address
+        index, grad, fault = self._index, is_grad_enabled(), self._fault_address
         frame = (self, self.device, index, grad, _native.DF_CUDA, self.switches, 0, stream, fault)
         return function(frame, *arguments)
 
@@ -122,11 +113,11 @@ _runtimes: dict[torch.device, Runtime] = {}
 
 def runtime_for(device: torch.device) -> Runtime:
     """The runtime of a tensor's device, or under torch.compile one that records operators."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         from deltafold.ops import TracingRuntime  # which imports this module
 
         return TracingRuntime(device)
-    return eager_runtime_for(device)
+    return _runtimes.get(device) or eager_runtime_for(device)
 
 
 def eager_runtime_for(device: torch.device) -> Runtime:

@@ -12,6 +12,14 @@ static struct {
         *shape, *workspace;
 } names;
 
+/* The head of a CPU call's workspace. */
+typedef struct host_block {
+    struct host_block *next;
+    size_t bytes;
+} host_block;
+
+static host_block *idle_blocks; /* guarded by the GIL */
+
 int call_import_torch(void) {
     PyObject *torch = PyImport_ImportModule("torch");
     PyObject *type = torch ? PyObject_GetAttrString(torch, "Tensor") : NULL;
@@ -63,6 +71,10 @@ PyObject *call_end(call *self, PyObject *result) {
     result = self->failed ? NULL : Py_NewRef(result);
     for (int i = 0; i < self->held_count; i++) {
         Py_DECREF(self->held[i]);
+    }
+    if (self->block) {
+        self->block->next = idle_blocks;
+        idle_blocks = self->block;
     }
     return result;
 }
@@ -313,14 +325,37 @@ df_vector read_weight(call *self, PyObject *object) {
     return (df_vector){address_of(weight), (df_dtype)element_of(weight)};
 }
 
+/* A new block for each call would be paid for in page faults, so calls take turns with a few. */
+static void *take_host_block(call *self, size_t bytes) {
+    host_block *block = idle_blocks;
+    idle_blocks = block ? block->next : NULL;
+    if (!block || block->bytes < bytes) {
+        PyMem_Free(block);
+        block = PyMem_Malloc(sizeof *block + bytes);
+        if (!block) {
+            call_fail(self, PyExc_MemoryError, "no memory for a workspace of %zu bytes", bytes);
+            return NULL;
+        }
+        block->bytes = bytes;
+    }
+    self->block = block;
+    return block + 1;
+}
+
+static void *allocate_on_device(call *self, size_t bytes) {
+    PyObject *size = checked(self, PyLong_FromSize_t(bytes));
+    PyObject *workspace = hold(self, method(self, self->runtime, names.workspace, size));
+    Py_XDECREF(size);
+    return address_of(describe(self, workspace));
+}
+
 void call_reserve_workspace(call *self, size_t bytes) {
     if (self->failed || bytes == 0) {
         return;
     }
-    PyObject *size = checked(self, PyLong_FromSize_t(bytes));
-    PyObject *workspace = hold(self, method(self, self->runtime, names.workspace, size));
-    Py_XDECREF(size);
-    self->context.workspace = address_of(describe(self, workspace));
+    const bool on_gpu = self->context.backend == DF_CUDA || self->context.backend == DF_METAL;
+    self->context.workspace =
+        on_gpu ? allocate_on_device(self, bytes) : take_host_block(self, bytes);
     self->context.workspace_bytes = bytes;
 }
 

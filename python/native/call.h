@@ -36,6 +36,7 @@ typedef struct call {
     int device_index;
     int grad_enabled;
     bool failed;
+    struct host_block *block;
     int held_count;
     PyObject *held[MAX_HELD]; /* objects made for this call */
 } call;
@@ -50,6 +51,7 @@ PyObject *call_end(call *self, PyObject *result);
 void call_fail(call *self, PyObject *type, const char *format, ...);
 /* Raises df_last_error() unless the status is DF_OK. */
 void call_check(call *self, df_status status);
+/* At most once a call. */
 void call_reserve_workspace(call *self, size_t bytes);
 
 /* Unless the call has failed, evaluates a library call without the GIL and checks its status. */

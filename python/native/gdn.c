@@ -2,9 +2,13 @@
 #include "gdn_arguments.h"
 #include "module.h"
 
-static df_states read_states(call *self, const char *name, PyObject *object, df_gdn_shape shape) {
-    extent expected = {4, {ANY_SIZE, shape.value_heads, shape.value_size, shape.key_size}};
+/* Sizes of ANY_SIZE in the shape are replaced by the pool's. */
+static df_states read_states(call *self, const char *name, PyObject *object, df_gdn_shape *shape) {
+    extent expected = {4, {ANY_SIZE, shape->value_heads, shape->value_size, shape->key_size}};
     tensor pool = read_floats(self, name, object, WRITE, expected);
+    shape->value_heads = narrow_count(self, "the number of value heads", pool.size[1]);
+    shape->value_size = narrow_count(self, "V", pool.size[2]);
+    shape->key_size = narrow_count(self, "K", pool.size[3]);
     if (pool.element != F32) {
         call_fail(self, PyExc_TypeError, "%s must be float32", name);
     }
@@ -63,7 +67,7 @@ static PyObject *gdn(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int32_t tokens = 0;
     args.io = read_io(&self, io, shape, &tokens, &y);
     args.batch = read_batch(&self, batch, tokens);
-    args.states = read_states(&self, "state", state, shape);
+    args.states = read_states(&self, "state", state, &shape);
     args.histories = read_histories(&self, history, shape);
     reserve_gdn_workspace(&self, &shape, &args.batch);
     RUN(&self, df_gdn(&self.context, &args));
@@ -126,12 +130,11 @@ static df_vector read_per_head(call *self, const char *name, PyObject *object, d
     return (df_vector){values.data, (df_dtype)values.element};
 }
 
-static const float *read_initial_states(call *self, PyObject *object,
-                                        const df_gdn_delta_args *args) {
+static const float *read_initial_states(call *self, PyObject *object, df_gdn_delta_args *args) {
     if (object == Py_None) {
         return NULL;
     }
-    df_states initial = read_states(self, "initial_state", object, args->shape);
+    df_states initial = read_states(self, "initial_state", object, &args->shape);
     const df_states *states = &args->states;
     if (initial.slots != states->slots || initial.layout != states->layout ||
         initial.slot_stride != states->slot_stride || initial.head_stride != states->head_stride ||
@@ -139,6 +142,16 @@ static const float *read_initial_states(call *self, PyObject *object,
         call_fail(self, PyExc_ValueError, "initial_state must have the shape and strides of state");
     }
     return initial.data;
+}
+
+/* Gives the number of tokens, and replaces a key_heads of ANY_SIZE. */
+static int32_t measure_queries(call *self, PyObject *object, df_gdn_shape *shape) {
+    tensor q = read_floats(self, "q", object, READ, (extent){2, {ANY_SIZE, ANY_SIZE}});
+    if (shape->key_heads == ANY_SIZE) {
+        const int64_t heads = shape->key_size ? q.size[1] / shape->key_size : 0;
+        shape->key_heads = narrow_count(self, "the number of key heads", heads);
+    }
+    return narrow_count(self, "the number of tokens", q.size[0]);
 }
 
 static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -167,8 +180,8 @@ static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
     args.beta_is_logit = beta_is_logit;
     args.normalize_qk = normalize_qk;
     args.shape = read_shape(&self, shape);
-    int32_t tokens = 0;
-    read_token_rows(&self, "q", in.q, key_width(args.shape), &tokens);
+    args.states = read_states(&self, "state", state, &args.shape);
+    const int32_t tokens = measure_queries(&self, in.q, &args.shape);
     args.features = read_features(&self, in, READ, args.shape, tokens);
     if (log_decay != Py_None) {
         args.log_decay =
@@ -177,7 +190,6 @@ static PyObject *gdn_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
     args.batch = read_batch(&self, batch, tokens);
     args.a_log = read_per_head(&self, "A_log", a_log, args.shape);
     args.dt_bias = read_per_head(&self, "dt_bias", dt_bias, args.shape);
-    args.states = read_states(&self, "state", state, args.shape);
     args.initial_states = read_initial_states(&self, initial_state, &args);
     args.o = read_output(&self, "out", &o, in.v, tokens, value_width(args.shape));
     reserve_gdn_workspace(&self, &args.shape, &args.batch);
