@@ -154,3 +154,27 @@ def test_calls_leak_no_references():
     (blocks, references), (later_blocks, later_references) = calls(), calls()
     assert later_references == references
     assert later_blocks - blocks < 150
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "message"),
+    [
+        ("q", lambda x: x.cpu().numpy(), TypeError, "q must be a torch.Tensor"),
+        ("q", lambda x: x[None], ValueError, "q must have shape"),
+        ("q", lambda x: x[:, 1:], ValueError, "q must have shape"),
+        ("v", lambda x: x[:, 16:], ValueError, "v must have shape"),
+        ("state", lambda x: None, TypeError, "state must be a torch.Tensor"),
+        ("state", lambda x: x[0], ValueError, "state must have shape"),
+        ("state", lambda x: x[..., :0], ValueError, "state|q must"),
+        ("head_order", lambda x: "mixed", ValueError, "head_order must be"),
+        ("q_scale", lambda x: 0.0, ValueError, "q_scale must not be zero"),
+    ],
+)
+def test_the_delta_rule_names_what_gives_it_no_shape(device, name, spoil, error, message):
+    weights = gdn_weights(SMALL, device)
+    (qkv, _, a, b), (state, history) = gdn_inputs(SMALL, 4, device), gdn_pools(weights)
+    features, before = df.gdn_pre(weights, qkv, a, b, history), state.clone()
+    good = {**features._asdict(), "state": state, "head_order": "grouped", "q_scale": 1.0}
+    with pytest.raises(error, match=message):
+        df.gdn_delta(**{**good, name: spoil(good[name])})
+    assert_same_bits(state, before)
