@@ -57,6 +57,8 @@ static int32_t sequences_with_tail(const df_job_batch *batch) {
 
 static df_share share_at(const cpu_call *call, int64_t item) {
     const df_job *job = call->job;
+    const int32_t first_row = (int32_t)(item % call->parts) * call->part_rows;
+    item /= call->parts;
     const int32_t first_member = (int32_t)(item % call->shares) * call->members;
     const int64_t group = item / call->shares;
     const df_sequence sequence = sequence_or_tail(&job->batch, (int32_t)(group / job->key_heads));
@@ -64,13 +66,15 @@ static df_share share_at(const cpu_call *call, int64_t item) {
                       .key_head = (int32_t)(group % job->key_heads),
                       .first_member = first_member,
                       .members = df_min(call->members, job->group - first_member),
-                      .rows = job->value_size,
+                      .first_row = first_row,
+                      .rows = df_min(call->part_rows, job->value_size - first_row),
                       .end = sequence.length};
 }
 
 static void run_share(const void *argument, int64_t item, df_worker worker) {
     const cpu_call *call = argument;
-    const df_share share = share_at(call, item);
+    df_share share = share_at(call, item);
+    share.is_cold = !worker.took_last;
     const df_share next = share_at(call, item + 1);
     call->kernels->run(call->job, &share, worker.takes_next ? &next : NULL,
                        call->scratch + worker.index * call->scratch_bytes);
@@ -128,9 +132,7 @@ static size_t part_o_bytes(const df_job *job, int32_t threads) {
 }
 
 static df_share part_at(const cpu_call *call, int32_t index) {
-    df_share part = share_at(call, index / call->parts);
-    part.first_row = index % call->parts * call->part_rows;
-    part.rows = df_min(call->part_rows, call->job->value_size - part.first_row);
+    df_share part = share_at(call, index);
     const int32_t pass_tokens = PASS_TILES * df_tile_tokens(&part.sequence);
     part.first = call->pass * pass_tokens;
     part.end = df_min(part.first + pass_tokens, part.sequence.length);
@@ -196,8 +198,6 @@ static int32_t longest_in_parts(const df_job_batch *batch) {
 /* For at least twice as many threads as heads. The rows of a state are independent. */
 static void run_in_parts(const df_context *context, cpu_call *call, int32_t longest) {
     const int64_t heads = (int64_t)call->job->value_heads * call->job->batch.sequences;
-    call->members = 1;
-    call->shares = call->job->group;
     for (call->pass = 0; call->pass < df_ceil_div(longest, PASS_TOKENS); call->pass++) {
         df_for_each_item(context, heads * call->parts, run_part, call);
         df_for_each_item(context, df_ceil_div(df_min(longest, PASS_TOKENS), FINISH_TOKENS),
@@ -236,15 +236,19 @@ static df_status cpu_run(const df_context *context, df_job *job) {
     call.scratch = (char *)context->workspace + (-(uintptr_t)context->workspace % CACHE_LINE);
     call.scratch_bytes = thread_bytes(&call, threads);
     call.part_rows = rows_for(job, threads, job->batch.sequences);
+    const bool meet = job->has_post && call.part_rows < job->value_size;
+    const int32_t longest = meet ? longest_in_parts(&job->batch) : 0;
+    if (meet && longest == 0) {
+        call.part_rows = job->value_size;
+    }
     call.parts = df_ceil_div(job->value_size, call.part_rows);
-    const int32_t longest = call.parts > 1 ? longest_in_parts(&job->batch) : 0;
+    call.members = call.parts > 1 ? 1 : best_members(job, threads);
+    call.shares = df_ceil_div(job->group, call.members);
     if (longest > 0) {
         run_in_parts(context, &call, longest);
     } else {
-        call.members = best_members(job, threads);
-        call.shares = df_ceil_div(job->group, call.members);
         const int64_t groups = (int64_t)sequences_with_tail(&job->batch) * job->key_heads;
-        df_for_each_item(context, groups * call.shares, run_share, &call);
+        df_for_each_item(context, groups * call.shares * call.parts, run_share, &call);
     }
     if (job->has_pre && (longest > 0 || call.shares > 1)) {
         move_key_histories(context, &call);

@@ -17,8 +17,9 @@ typedef struct df_share {
     int32_t key_head, first_member, members;
     int32_t first_row, rows; /* of each state */
     int32_t first, end;      /* tokens, in whole tiles; before `first`, it ran on this scratch */
-    /* Set if the share is only some rows of one head. It then leaves its o here, as [token][rows],
-     * and the post stage and df_settle_stops to its caller. */
+    bool is_cold;            /* no earlier share has prefetched for it */
+    /* Set if the share is only some rows of one head, and there is a post stage. It then leaves its
+     * o here, as [token][rows], and that stage and df_settle_stops to its caller. */
     float *part_o;
 } df_share;
 

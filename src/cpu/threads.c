@@ -28,6 +28,7 @@ int32_t df_thread_count(const df_context *context) {
 
 static void work(void *argument, int32_t worker) {
     shared_items *shared = argument;
+    int64_t foretold = -1;
     const df_float_mode callers_mode = df_enter_float_mode();
     for (int32_t i = 0; i < shared->workers; i++) {
         item_range *range = &shared->ranges[(worker + i) % shared->workers];
@@ -36,7 +37,9 @@ static void work(void *argument, int32_t worker) {
             const int64_t item = atomic_fetch_add_explicit(&range->next, 1, memory_order_relaxed);
             if (item < range->end) {
                 const bool takes_next = i == 0 && item + 1 < range->end;
-                shared->task(shared->argument, item, (df_worker){worker, takes_next});
+                shared->task(shared->argument, item,
+                             (df_worker){worker, item == foretold, takes_next});
+                foretold = takes_next ? item + 1 : -1;
             }
         }
     }

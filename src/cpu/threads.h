@@ -6,6 +6,7 @@
 
 typedef struct df_worker {
     int32_t index;   /* below df_thread_count; no two running tasks have the same */
+    bool took_last;  /* it has just run the item before, with takes_next */
     bool takes_next; /* it will probably run the next item too, and so may prefetch for it */
 } df_worker;
 

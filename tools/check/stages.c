@@ -45,6 +45,21 @@ static void check_large_decode(Check *check) {
     end_case(check);
 }
 
+/* With threads to spare, a CPU cuts the heads of the delta rule alone into parts at any length. */
+static void check_chain_in_parts(Check *check, int32_t route, const Layout *layout) {
+    const df_gdn_shape shape = shape_of(1, 2, 48, 80);
+    begin_case(check, "heads in parts, %s, %s", route_name(route), layout->name);
+    const Problem problem = route_problem(&check->random, shape, DF_F32, route);
+    Device *device = check->device;
+    Device spare = *device;
+    spare.context.threads = 3 * shape.value_heads * sequence_count(&problem.batch);
+    spare.context.parallel_for = run_on_threads;
+    check->device = &spare;
+    expect_chain(check, problem, layout);
+    check->device = device;
+    end_case(check);
+}
+
 /* Runs the delta rule from the problem's first states, and returns o. */
 static float *run_delta(Check *check, const Stages *stages, const Problem *problem,
                         const df_gdn_delta_args *args) {
@@ -208,6 +223,10 @@ void check_stages(Check *check) {
             continue;
         }
         check_chain(check, small_shape, DF_F32, route, &packed_layout);
+        if (!check->device->is_gpu && route != MANY_WINDOWS) {
+            check_chain_in_parts(check, route, &packed_layout);
+            check_chain_in_parts(check, route, &strided);
+        }
         if (!check->lean) {
             check_chain(check, headline_shape, DF_BF16, route, &packed_layout);
             check_chain(check, shape_of(1, 2, 256, 240), DF_F32, route, &strided);

@@ -58,6 +58,8 @@ static float *initial_rows(const df_job *job, const head_work *work) {
            work->first_row * job->states.value_stride;
 }
 
+static bool lies_by_rows(const df_job *job) { return job->states.key_stride == 1; }
+
 static void prefetch_strip(const df_job *job, const token_span *span, df_strip strip,
                            prefetcher *ahead) {
     const bool starts = job->has_pre && span->first == 0;
@@ -99,7 +101,10 @@ static void prefetch_inputs(const df_job *job, const head_work *work, bool with_
 
 static void prefetch_states(const df_job *job, const head_work *work, prefetcher *ahead) {
     const token_span *span = &work->span;
-    const int32_t bytes = job->value_size * job->key_size * (int32_t)sizeof(float);
+    const int32_t bytes = work->values.size * job->key_size * (int32_t)sizeof(float);
+    if (work->values.size < job->value_size && !lies_by_rows(job)) {
+        return;
+    }
     if (span->first == 0 && !span->sequence.fresh) {
         prefetch_add_streams(ahead, initial_rows(job, work), bytes, PREFETCH_STREAMS);
     }
@@ -124,25 +129,40 @@ static void prefetch_outputs(const df_job *job, const head_work *work, prefetche
     }
 }
 
-static bool lies_by_rows(const df_job *job) { return job->states.key_stride == 1; }
-
 static state_block block_of(const df_job *job, float *state, int32_t row) {
     const df_job_states *states = &job->states;
     return (state_block){state + row * states->value_stride,
                          lies_by_rows(job) ? states->value_stride : states->key_stride};
 }
 
+/* Applies the first `count` pending entries to 16 rows, and leaves `from` where they then are. */
+static void replay_entries(const df_job *job, const head_work *work, int32_t count, head_tile *tile,
+                           state_move *move) {
+    for (int32_t first = 0; first < count; first += ENTRIES_AT_ONCE) {
+        const int32_t taken = df_min(count - first, ENTRIES_AT_ONCE);
+        df_entry entries[ENTRIES_AT_ONCE];
+        for (int32_t i = 0; i < taken; i++) {
+            entries[i] = entry_of(job, work, first + i);
+        }
+        replay_rows(entries, taken, tile, move);
+        move->from = move->to;
+    }
+}
+
 /* Brings 16 stored rows up to the sequence's first token, and tells where they then are. */
 static state_block replay_pending(const df_job *job, const head_work *work, int32_t row,
                                   bool looks_ahead, head_tile *tile, state_block spare) {
     const state_block stored = block_of(job, initial_rows(job, work), row);
-    state_move move = {row, VF_LANES, stored, work->writes_back ? stored : spare};
-    for (int32_t i = 0; i < work->pending.count; i++) {
-        replay_rows(entry_of(job, work, i), looks_ahead && i + 1 == work->pending.count, tile,
-                    &move);
-        move.from = move.to;
+    const int32_t count = work->pending.count;
+    if (count == 0) {
+        return stored;
     }
-    return move.from;
+    state_move move = {row, VF_LANES, stored, work->writes_back ? stored : spare};
+    replay_entries(job, work, count - looks_ahead, tile, &move);
+    if (looks_ahead) {
+        replay_looking_ahead(entry_of(job, work, count - 1), tile, &move);
+    }
+    return move.to;
 }
 
 static bool suits_in_place(const df_job *job, const df_sequence *sequence) {
@@ -269,11 +289,18 @@ static void prepare_with_taps(const df_job *job, const token_span *span, df_stri
     prepare_strip(job, span, strip, taps, out);
 }
 
-/* Lists the memory of the work that follows `current`. */
+/* Lists the memory of the work that follows `current`, and its own if nothing came before. */
 static void look_ahead(const df_job *job, const df_share *share, const df_share *next,
                        int32_t member, const head_work *current, prefetcher *ahead) {
     prefetch_clear(ahead);
     int32_t first = current->span.first;
+    if (share->is_cold && member == 0 && first == 0) {
+        /* Asked for together, these small pieces cost one trip to memory. */
+        prefetch_inputs(job, current, true, ahead);
+        prefetch_outputs(job, current, ahead);
+        prefetch_flush(ahead);
+        prefetch_states(job, current, ahead);
+    }
     if (++member == share->members) {
         member = 0;
         first += current->span.count;
@@ -323,7 +350,13 @@ static void run_head(const df_job *job, const df_share *share, const df_share *n
     }
 
     for (int32_t t = 0; !share->part_o && t < span->count; t++) {
-        finish_head(job, sequence->begin + first + t, work.head, tile->o + t * tile->value_size);
+        const int32_t row = sequence->begin + first + t;
+        const float *o = tile->o + t * tile->value_size;
+        if (job->has_post) {
+            finish_head(job, row, work.head, o);
+        } else {
+            store_row(df_tensor_at(job->output, row, work.values.column), work.values.size, o);
+        }
     }
     if (job->journal.cursors && first == 0 && !share->part_o) {
         update_journal(job, &work, tile, share->first_member + member == 0);
@@ -336,7 +369,7 @@ static void run_head(const df_job *job, const df_share *share, const df_share *n
 static void run(const df_job *job, const df_share *share, const df_share *next, void *memory) {
     const df_sequence *sequence = &share->sequence;
     if (sequence->slot < 0) {
-        for (int32_t t = 0; t < sequence->length; t++) {
+        for (int32_t t = 0; share->first_row == 0 && t < sequence->length; t++) {
             for (int32_t member = 0; member < share->members; member++) {
                 zero_head(job, sequence->begin + t,
                           df_value_head(job, share->key_head, share->first_member + member));
@@ -403,17 +436,18 @@ static void post(const df_job *job, int32_t row, int32_t head, int32_t end_head)
 }
 
 static void replay(const df_job *job, int32_t slot, int32_t head, float *to) {
-    const df_pending pending = df_pending_of(job, slot, head);
+    const head_work work = {.span.sequence.slot = slot,
+                            .key_head = df_key_head(job, head),
+                            .head = head,
+                            .pending = df_pending_of(job, slot, head)};
     head_tile tile;
     tile.key_size = job->key_size;
     prefetch_clear(&tile.ahead);
     memcpy(to, df_state_of(job, slot, head), sizeof(float) * job->value_size * job->key_size);
     for (int32_t row = 0; row < job->value_size; row += VF_LANES) {
         const state_block block = block_of(job, to, row);
-        for (int32_t i = 0; i < pending.count; i++) {
-            replay_rows(df_entry_at(job, slot, pending.first + i, df_key_head(job, head), head),
-                        false, &tile, &(state_move){row, VF_LANES, block, block});
-        }
+        replay_entries(job, &work, work.pending.count, &tile,
+                       &(state_move){row, VF_LANES, block, block});
     }
 }
 

@@ -5,7 +5,7 @@
 
 #include "cpu/kernels/gdn_sweep.h"
 
-enum { MOST_ROWS_AT_ONCE = 4 };
+enum { MOST_ROWS_AT_ONCE = 4, ENTRIES_AT_ONCE = 3 };
 
 /* As many as leave the sums and deltas in registers. With few registers, two rows share their loads
  * of q and k, except in the sweeps that memory bounds, which are faster one row after another. */
@@ -110,12 +110,46 @@ static void sweep_rows(int kind, head_tile *tile, int32_t t, const state_move *m
     }
 }
 
-/* Applies a journal entry, and may look ahead to the tile's first token. */
-static void replay_rows(df_entry entry, bool looks_ahead, head_tile *tile, const state_move *move) {
-    if (looks_ahead) {
-        sweep_rows_with(SWEEP_REPLAY | SWEEP_LOOKS_AHEAD, tile, -1, entry, *move);
+/* Applies a journal entry, and looks ahead to the tile's first token. */
+static void replay_looking_ahead(df_entry entry, head_tile *tile, const state_move *move) {
+    sweep_rows_with(SWEEP_UPDATES | SWEEP_STORES | SWEEP_LOOKS_AHEAD, tile, -1, entry, *move);
+}
+
+DF_INLINE void replay_rows_of(const int32_t count, const df_entry *entries, head_tile *tile,
+                              state_move move) {
+    const int64_t key_size = tile->key_size;
+    const float *k[ENTRIES_AT_ONCE];
+    vf decay[ENTRIES_AT_ONCE];
+    for (int32_t e = 0; e < count; e++) {
+        k[e] = entries[e].k;
+        decay[e] = vf_splat(*entries[e].decay);
+    }
+#pragma GCC unroll 1
+    for (int64_t r = 0; r < VF_LANES; r++) {
+        prefetch_step(&tile->ahead, count);
+        vf delta[ENTRIES_AT_ONCE];
+        for (int32_t e = 0; e < count; e++) {
+            delta[e] = vf_splat(entries[e].delta[move.row + r]);
+        }
+        for (int64_t c = 0; c < key_size; c += VF_LANES) {
+            vf s = vf_load(move.from.data + r * move.from.stride + c);
+            for (int32_t e = 0; e < count; e++) {
+                s = gdn_update(s, decay[e], delta[e], vf_load(k[e] + c));
+            }
+            vf_store(move.to.data + r * move.to.stride + c, s);
+        }
+    }
+}
+
+/* Applies 1 to ENTRIES_AT_ONCE journal entries in one sweep. */
+static void replay_rows(const df_entry *entries, int32_t count, head_tile *tile,
+                        const state_move *move) {
+    if (count == 1) {
+        replay_rows_of(1, entries, tile, *move);
+    } else if (count == 2) {
+        replay_rows_of(2, entries, tile, *move);
     } else {
-        sweep_rows_with(SWEEP_REPLAY, tile, -1, entry, *move);
+        replay_rows_of(ENTRIES_AT_ONCE, entries, tile, *move);
     }
 }
 

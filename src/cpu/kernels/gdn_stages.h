@@ -256,10 +256,6 @@ static void store_prepared(const df_job *job, int32_t row, int32_t column) {
 static void finish_head(const df_job *job, int32_t row, int32_t head, const float *o) {
     const int32_t size = job->value_size;
     const df_tensor y = df_tensor_at(job->output, row, (int64_t)head * size);
-    if (!job->has_post) {
-        store_row(y, size, o);
-        return;
-    }
     const vf scale = vf_splat(gdn_rms_scale(job, sum_of_squares(o, size)));
     alignas(64) float scratch[DF_MAX_HEAD_SIZE];
     const float *z = row_as_f32(df_tensor_at(job->z, row, (int64_t)head * size), size, scratch);

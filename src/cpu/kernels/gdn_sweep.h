@@ -19,7 +19,6 @@ enum {
     SWEEP_STORES = 2,      /* writes the updated rows */
     SWEEP_OUTPUTS = 4,     /* writes its o */
     SWEEP_LOOKS_AHEAD = 8, /* makes the delta of token t + 1 */
-    SWEEP_REPLAY = SWEEP_UPDATES | SWEEP_STORES,
     SWEEP_TRIAL = SWEEP_UPDATES | SWEEP_OUTPUTS,
     SWEEP_LAST = SWEEP_TRIAL | SWEEP_STORES,
     SWEEP_FULL = SWEEP_LAST | SWEEP_LOOKS_AHEAD,

@@ -16,9 +16,8 @@ enum {
 
 /* Pieces of one size, so that a step costs little more than its prefetch instructions. */
 typedef struct prefetcher {
-    int32_t count;
-    uint32_t done;
-    int32_t due, pace; /* pieces, and pieces a unit of work, with PACE_BITS bits of fraction */
+    uint32_t count, done;
+    uint32_t due, pace; /* pieces, and pieces a unit of work, with PACE_BITS bits of fraction */
     const char *pieces[MOST_PIECES];
 } prefetcher;
 
@@ -59,12 +58,13 @@ DF_INLINE void prefetch_add_row(prefetcher *ahead, df_tensor row, int32_t column
 
 /* The list will be done when the steps add up to this much work. */
 DF_INLINE void prefetch_spread(prefetcher *ahead, int32_t work) {
-    ahead->pace = df_ceil_div(ahead->count << PACE_BITS, work);
+    ahead->pace = df_ceil_div((int32_t)ahead->count << PACE_BITS, work);
 }
 
 DF_INLINE void prefetch_step(prefetcher *ahead, int32_t work) {
     ahead->due += work * ahead->pace;
-    const uint32_t end = (uint32_t)df_min(ahead->due >> PACE_BITS, ahead->count);
+    const uint32_t due = ahead->due >> PACE_BITS;
+    const uint32_t end = due < ahead->count ? due : ahead->count;
     uint32_t i = ahead->done;
     for (; i < end; i++) {
         for (int32_t line = 0; line < PIECE_BYTES; line += LINE_BYTES) {
@@ -73,6 +73,13 @@ DF_INLINE void prefetch_step(prefetcher *ahead, int32_t work) {
         }
     }
     ahead->done = i;
+}
+
+/* Does the whole list now. */
+DF_INLINE void prefetch_flush(prefetcher *ahead) {
+    prefetch_spread(ahead, 1);
+    prefetch_step(ahead, 1);
+    prefetch_clear(ahead);
 }
 
 #endif
