@@ -11,7 +11,7 @@ enum {
     DF_GATE_THREADS = 128
 };
 
-/* The kernels for aligned streams hold several streams a block. */
+/* By the streams' type if all rows are aligned, or else general. */
 typedef enum df_norm_variant {
     DF_NORM_BF16,
     DF_NORM_F32,
@@ -48,8 +48,7 @@ DF_INLINE df_norm_geometry df_norm_geometry_of(DF_LOCAL const df_residual_job *j
                                                      : DF_NORM_F32;
     /* A block a stream repeats the fold, which pays only while multiprocessors would be idle. */
     const int32_t few = multiprocessors * (job->top_k > 0 ? 1 : df_type_bytes(job->r.type)) / 2;
-    const bool per_stream = geometry.variant == DF_NORM_GENERAL || job->tokens <= few;
-    geometry.streams = per_stream ? 1 : DF_NORM_MAX_STREAMS;
+    geometry.streams = job->tokens <= few ? 1 : DF_NORM_MAX_STREAMS;
     geometry.blocks_x = job->tokens;
     geometry.blocks_y = df_ceil_div(job->streams, geometry.streams);
     geometry.threads = df_min(32 * df_ceil_div(job->width, DF_SUM_COLUMNS), DF_NORM_MAX_THREADS);

@@ -14,6 +14,79 @@ struct NormShared {
     float sums[DF_NORM_MAX_STREAMS][DF_NORM_MAX_THREADS / 32];
 };
 
+// The two ways for a warp to share its DF_SUM_COLUMNS columns. `fetch` starts loading a thread's
+// run, in a row that has `count` columns from the thread's first on, and `take` waits for it.
+// `warp_total` adds the warp's values in adjacent pairs of columns.
+
+// For aligned rows, a thread has adjacent columns.
+struct Adjacent {
+    static DF_KERNEL_FN int first_column(Place place) { return place.index * DF_RUN; }
+    static DF_KERNEL_FN StoredRun fetch(df_tensor at, int count) {
+        return load_run<true>(at, count);
+    }
+    static DF_KERNEL_FN StoredRun take(int /*type*/, StoredRun fetched) { return fetched; }
+    static DF_KERNEL_FN void store(df_tensor at, StoredRun run, int count) {
+        store_run<true>(at, run, count);
+    }
+    static DF_KERNEL_FN float warp_total(Run run, int /*lane*/) {
+        float sum = ((run.value[0] + run.value[1]) + (run.value[2] + run.value[3])) +
+                    ((run.value[4] + run.value[5]) + (run.value[6] + run.value[7]));
+        DF_UNROLL
+        for (int mask = 1; mask < 32; mask *= 2) {
+            sum += shuffle_xor(sum, mask);
+        }
+        return sum;
+    }
+};
+
+// For any others it has every 32nd, so that accesses to single elements are coalesced.
+struct Spread {
+    static DF_KERNEL_FN int first_column(Place place) {
+        return (place.index & ~31) * DF_RUN + lane_of(place);
+    }
+    static DF_KERNEL_FN StoredRun fetch(df_tensor at, int count) {
+        return fetch_elements<32>(at, count);
+    }
+    static DF_KERNEL_FN StoredRun take(int type, StoredRun fetched) {
+        return join_elements(type, fetched);
+    }
+    static DF_KERNEL_FN void store(df_tensor at, StoredRun run, int count) {
+        store_elements<32>(at, run, count);
+    }
+    static DF_KERNEL_FN float warp_total(Run run, int lane) {
+        DF_UNROLL
+        for (int mask = 1; mask < DF_RUN; mask *= 2) {
+            DF_UNROLL
+            for (int i = 0; i < DF_RUN; i += 2 * mask) {
+                run.value[i] = sum_one_of(run.value[i], run.value[i + mask], mask, lane);
+            }
+        }
+        // The lane now has 8 columns of lot lane % 8. Masks 8 and 16 end the lots, and the others
+        // add them.
+        float sum = run.value[0];
+        DF_UNROLL
+        for (int step = 3; step < 8; step++) {
+            sum += shuffle_xor(sum, 1 << step % 5);
+        }
+        return sum;
+    }
+};
+
+template <df_norm_variant kVariant> struct ColumnsOf { using Type = Adjacent; };
+template <> struct ColumnsOf<DF_NORM_GENERAL> { using Type = Spread; };
+
+template <class Columns> DF_KERNEL_FN Run values_of(int type, StoredRun fetched) {
+    return widen(type, Columns::take(type, fetched));
+}
+
+template <class Columns> DF_KERNEL_FN float sum_of_squares(Run run, int lane) {
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++) {
+        run.value[i] *= run.value[i];
+    }
+    return Columns::warp_total(run, lane);
+}
+
 // Whether the token's write can go ahead.
 DF_KERNEL_FN bool check_experts(DF_LOCAL const df_residual_job *job, Place place) {
     if (job->top_k == 0) {
@@ -40,7 +113,7 @@ DF_KERNEL_FN Run fold_run(Run sum, float weight, Run term) {
 }
 
 // With kBatch rows in flight.
-template <bool kAligned, int kBatch>
+template <class Columns, int kBatch>
 DF_KERNEL_FN Run sum_experts(DF_LOCAL const df_residual_job *job, int token, int column) {
     Run sum = {};
     for (int first = 0; first < job->top_k; first += kBatch) {
@@ -54,39 +127,39 @@ DF_KERNEL_FN Run sum_experts(DF_LOCAL const df_residual_job *job, int token, int
                           : DF_DROPPED_EXPERT;
             weights[i] = fetch_column(df_tensor_at(job->expert_weights, token, 0),
                                       df_min(first + i, job->top_k - 1));
-            terms[i] = load_run<kAligned>(df_tensor_at(job->expert_outputs, rows[i], column),
-                                          rows[i] == DF_DROPPED_EXPERT ? 0 : job->width - column);
+            terms[i] = Columns::fetch(df_tensor_at(job->expert_outputs, rows[i], column),
+                                      rows[i] == DF_DROPPED_EXPERT ? 0 : job->width - column);
         }
         DF_UNROLL
         for (int i = 0; i < kBatch; i++) {
             if (rows[i] != DF_DROPPED_EXPERT) {
                 sum = fold_run(sum, widen(weights[i], job->expert_weights.type),
-                               widen(job->expert_outputs.type, terms[i]));
+                               values_of<Columns>(job->expert_outputs.type, terms[i]));
             }
         }
     }
     return sum;
 }
 
-template <bool kAligned, int kBatch>
+template <class Columns, int kBatch>
 DF_KERNEL_FN Run block_run(DF_LOCAL const df_residual_job *job, int token, int column) {
     const int count = job->width - column;
     Run sum = {};
     if (job->top_k > 0) {
-        sum = sum_experts<kAligned, kBatch>(job, token, column);
+        sum = sum_experts<Columns, kBatch>(job, token, column);
     }
     const StoredRun block =
-        load_run<kAligned>(df_tensor_at(job->block, token, column), job->top_k > 0 ? 0 : count);
+        Columns::fetch(df_tensor_at(job->block, token, column), job->top_k > 0 ? 0 : count);
     const StoredRun shared =
-        load_run<kAligned>(df_tensor_at(job->shared, token, column), job->shared.data ? count : 0);
+        Columns::fetch(df_tensor_at(job->shared, token, column), job->shared.data ? count : 0);
     const uint32_t gate =
         job->shared.data ? fetch_column(df_tensor_at(job->shared_gate, token, 0), 0) : 0;
     if (job->top_k == 0) {
-        sum = widen(job->block.type, block);
+        sum = values_of<Columns>(job->block.type, block);
     }
     if (job->shared.data) {
         const float weight = vf_sigmoid(widen(gate, job->shared_gate.type));
-        sum = fold_run(sum, weight, widen(job->shared.type, shared));
+        sum = fold_run(sum, weight, values_of<Columns>(job->shared.type, shared));
     }
     return sum;
 }
@@ -100,24 +173,8 @@ DF_KERNEL_FN StoredRun written_run(int type, StoredRun stream, float gain, Run b
     return narrow(type, run);
 }
 
-// Of the warp's DF_SUM_COLUMNS columns, in every lane.
-DF_KERNEL_FN float sum_of_squares(Run run) {
-    DF_UNROLL
-    for (int i = 0; i < DF_RUN; i++) {
-        run.value[i] *= run.value[i];
-    }
-    float sum = ((run.value[0] + run.value[1]) + (run.value[2] + run.value[3])) +
-                ((run.value[4] + run.value[5]) + (run.value[6] + run.value[7]));
-    DF_UNROLL
-    for (int mask = 1; mask < 32; mask *= 2) {
-        sum += shuffle_xor(sum, mask);
-    }
-    return sum;
-}
-
 DF_KERNEL_FN Run normed_run(DF_LOCAL const df_residual_job *job, Run stream, float scale,
-                            StoredRun stored_weight) {
-    const Run weight = widen(job->norm.type, stored_weight);
+                            Run weight) {
     DF_UNROLL
     for (int i = 0; i < DF_RUN; i++) {
         stream.value[i] =
@@ -130,6 +187,7 @@ template <df_norm_variant kVariant>
 DF_KERNEL_FN df_tensor stream_of(DF_LOCAL const df_residual_job *job, int token, int stream,
                                  int column) {
     df_tensor at = df_stream_at(job, token, stream, 0);
+    at.column_bytes = df_type_bytes(at.type);
     if (kVariant != DF_NORM_GENERAL) {
         constexpr int kType = kVariant == DF_NORM_BF16  ? DF_TYPE_BF16
                               : kVariant == DF_NORM_F16 ? DF_TYPE_F16
@@ -143,8 +201,9 @@ DF_KERNEL_FN df_tensor stream_of(DF_LOCAL const df_residual_job *job, int token,
 template <df_norm_variant kVariant, bool kIsBrief = false>
 DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_geometry geometry,
                                  Place place, DF_SHARED NormShared *shared) {
-    constexpr bool kAligned = kVariant != DF_NORM_GENERAL;
-    constexpr int kStreams = kAligned && !kIsBrief ? DF_NORM_MAX_STREAMS : 1;
+    using Columns = typename ColumnsOf<kVariant>::Type;
+    constexpr int kStreams = kIsBrief ? 1 : DF_NORM_MAX_STREAMS;
+    constexpr int kExpertBatch = kIsBrief ? 5 : kVariant == DF_NORM_GENERAL ? 1 : 2;
     const int type = stream_of<kVariant>(job, 0, 0, 0).type;
     const int token = place.x;
     const int first = place.y * geometry.streams;
@@ -158,34 +217,40 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
     float total = 0.0F;
     int start = 0;
     for (;; start += pass_columns) {
-        const int column = start + place.index * DF_RUN;
+        const int column = start + Columns::first_column(place);
         const int count = job->width - column;
         DF_UNROLL
         for (int c = 0; c < kStreams; c++) {
-            held[c] = load_run<kAligned>(stream_of<kVariant>(job, token, first + c, column),
-                                         c < streams ? count : 0);
+            held[c] = Columns::fetch(stream_of<kVariant>(job, token, first + c, column),
+                                     c < streams ? count : 0);
         }
         if (kIsBrief) {
-            weight = load_run<kAligned>(df_tensor_at(job->norm, 0, first * job->width + column),
-                                        job->xn.data ? count : 0);
+            weight = Columns::fetch(df_tensor_at(job->norm, 0, first * job->width + column),
+                                    job->xn.data ? count : 0);
         }
         if (job->inject.data && check_experts(job, place)) {
             const uint32_t inject = fetch_column(df_tensor_at(job->inject, token, 0), first + own);
-            const Run block = block_run < kAligned, kIsBrief ? 5 : 2 > (job, token, column);
+            const Run block = block_run<Columns, kExpertBatch>(job, token, column);
             const float gain = residual_gain(job, widen(inject, job->inject.type));
             DF_UNROLL
             for (int c = 0; c < kStreams; c++) {
                 if (c < streams) {
-                    held[c] = written_run(type, held[c], shuffle_from(gain, c), block);
-                    store_runs<kAligned>(stream_of<kVariant>(job, token, first + c, column),
-                                         held[c], count, lane_of(place));
+                    held[c] = written_run(type, Columns::take(type, held[c]), shuffle_from(gain, c),
+                                          block);
+                    Columns::store(stream_of<kVariant>(job, token, first + c, column), held[c],
+                                   count);
                 }
+            }
+        } else {
+            DF_UNROLL
+            for (int c = 0; c < kStreams; c++) {
+                held[c] = Columns::take(type, held[c]);
             }
         }
         DF_UNROLL
         for (int c = 0; c < kStreams; c++) {
             if (c < streams) {
-                const float sum = sum_of_squares(widen(type, held[c]));
+                const float sum = sum_of_squares<Columns>(widen(type, held[c]), lane_of(place));
                 if (lane_of(place) == 0) {
                     shared->sums[c][place.index / 32] = sum;
                 }
@@ -206,7 +271,7 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
 
     const float scale = residual_scale(job, total);
     for (bool is_held = true; start >= 0; start -= pass_columns, is_held = false) {
-        const int column = start + place.index * DF_RUN;
+        const int column = start + Columns::first_column(place);
         const int count = job->width - column;
         DF_UNROLL
         for (int c = 0; c < kStreams; c++) {
@@ -214,15 +279,17 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
                 break;
             }
             if (!is_held) {
-                held[c] = load_run<kAligned>(stream_of<kVariant>(job, token, first + c, column));
+                held[c] = Columns::take(
+                    type, Columns::fetch(stream_of<kVariant>(job, token, first + c, column),
+                                         pass_columns));
             }
             const int channel = (first + c) * job->width + column;
             if (!kIsBrief || !is_held) {
-                weight = load_run<kAligned>(df_tensor_at(job->norm, 0, channel), count);
+                weight = Columns::fetch(df_tensor_at(job->norm, 0, channel), count);
             }
-            const Run xn = normed_run(job, widen(type, held[c]), shuffle_from(scale, c), weight);
-            store_runs<kAligned>(df_tensor_at(job->xn, token, channel), narrow(job->xn.type, xn),
-                                 count, lane_of(place));
+            const Run xn = normed_run(job, widen(type, held[c]), shuffle_from(scale, c),
+                                      values_of<Columns>(job->norm.type, weight));
+            Columns::store(df_tensor_at(job->xn, token, channel), narrow(job->xn.type, xn), count);
         }
     }
 }

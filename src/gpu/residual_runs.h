@@ -23,6 +23,50 @@ struct Run {
     float value[DF_RUN];
 };
 
+template <int kBytes, int kStep> DF_KERNEL_FN StoredRun fetch_elements_of(df_tensor at, int count) {
+    StoredRun run = {};
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN; i++, at.data += kStep * at.column_bytes) {
+        uint32_t bits = 0;
+        load_bits_if(i * kStep < count, at.data, kBytes, bits);
+        run.part[i / 4].word[i % 4] = bits;
+    }
+    return run;
+}
+
+// Every kStep-th of the `count` columns from `at` on, at any stride and alignment. Each element
+// gets a word, so that no load is waited for.
+template <int kStep> DF_KERNEL_FN StoredRun fetch_elements(df_tensor at, int count) {
+    return at.type == DF_TYPE_F32 ? fetch_elements_of<4, kStep>(at, count)
+                                  : fetch_elements_of<2, kStep>(at, count);
+}
+
+DF_KERNEL_FN StoredRun join_elements(int type, StoredRun elements) {
+    DF_UNROLL
+    for (int i = 0; i < DF_RUN && type != DF_TYPE_F32; i += 2) {
+        const Words four = elements.part[i / 4];
+        elements.part[0].word[i / 2] = four.word[i % 4] | four.word[i % 4 + 1] << 16;
+    }
+    return elements;
+}
+
+// To packed columns.
+template <int kStep> DF_KERNEL_FN void store_elements(df_tensor at, StoredRun run, int count) {
+    if (at.type == DF_TYPE_F32) {
+        DF_UNROLL
+        for (int i = 0; i < DF_RUN; i++) {
+            store_bits_if(i * kStep < count, at.data + offset32(i * kStep, 4), 4,
+                          run.part[i / 4].word[i % 4]);
+        }
+    } else {
+        DF_UNROLL
+        for (int i = 0; i < DF_RUN; i++) {
+            store_bits_if(i * kStep < count, at.data + offset32(i * kStep, 2), 2,
+                          run.part[0].word[i / 2] >> (16 * (i % 2)));
+        }
+    }
+}
+
 DF_KERNEL_FN bool is_aligned_run(df_tensor at, int count) {
     return count >= DF_RUN && at.column_bytes == df_type_bytes(at.type) &&
            reinterpret_cast<uint64_t>(at.data) % sizeof(Words) == 0;
@@ -39,16 +83,7 @@ template <bool kAligned> DF_KERNEL_FN StoredRun load_run(df_tensor at, int count
             run.part[1] = words[1];
         }
     } else if (!kAligned) {
-        DF_UNROLL
-        for (int i = 0; i < DF_RUN; i++, at.data += at.column_bytes) {
-            if (i < count && at.type == DF_TYPE_F32) {
-                run.part[i / 4].word[i % 4] =
-                    *reinterpret_cast<DF_GLOBAL const uint32_t *>(at.data);
-            } else if (i < count) {
-                const uint32_t bits = *reinterpret_cast<DF_GLOBAL const uint16_t *>(at.data);
-                run.part[0].word[i / 2] |= bits << (16 * (i % 2));
-            }
-        }
+        run = join_elements(at.type, fetch_elements<1>(at, count));
     }
     return run;
 }
@@ -62,61 +97,7 @@ DF_KERNEL_FN void store_run(df_tensor at, StoredRun run, int count = DF_RUN) {
             words[1] = run.part[1];
         }
     } else if (!kAligned) {
-        DF_UNROLL
-        for (int i = 0; i < DF_RUN; i++) {
-            if (i < count && at.type == DF_TYPE_F32) {
-                reinterpret_cast<DF_GLOBAL uint32_t *>(at.data)[i] = run.part[i / 4].word[i % 4];
-            } else if (i < count) {
-                reinterpret_cast<DF_GLOBAL uint16_t *>(at.data)[i] =
-                    uint16_t(run.part[0].word[i / 2] >> (16 * (i % 2)));
-            }
-        }
-    }
-}
-
-// The 16 bytes that start `columns` 16-bit columns, 1 to 7, into the run of the lane before.
-DF_KERNEL_FN Words straddling_words(Words own, int columns, int lane) {
-    uint32_t both[8];
-    DF_UNROLL
-    for (int i = 0; i < 4; i++) {
-        both[i] = f32_bits(shuffle_from(f32_from_bits(own.word[i]), (lane + 31) % 32));
-        both[4 + i] = own.word[i];
-    }
-    DF_UNROLL
-    for (int step = 2; step > 0; step--) {
-        DF_UNROLL
-        for (int i = 0; i + step < 8; i++) {
-            both[i] = (columns & 2 * step) != 0 ? both[i + step] : both[i];
-        }
-    }
-    Words words;
-    DF_UNROLL
-    for (int i = 0; i < 4; i++) {
-        words.word[i] = columns % 2 != 0 ? both[i] >> 16 | both[i + 1] << 16 : both[i];
-    }
-    return words;
-}
-
-// By a whole warp, whose lanes have consecutive runs. A store of part of a sector costs as much as
-// a whole one, so misaligned 16-bit runs are regrouped into aligned pieces.
-template <bool kAligned>
-DF_KERNEL_FN void store_runs(df_tensor at, StoredRun run, int count, int lane) {
-    const int past = int(reinterpret_cast<uint64_t>(at.data) % sizeof(Words)) / 2;
-    if (kAligned || at.type == DF_TYPE_F32 || past == 0) {
-        store_run<kAligned>(at, run, count);
-        return;
-    }
-    const int before = DF_RUN - past; // of the lane's columns, those before an aligned address
-    const Words words = straddling_words(run.part[0], before, lane);
-    const bool stores_piece = lane > 0 && count >= DF_RUN;
-    const bool next_stores_piece = lane < 31 && count >= 2 * DF_RUN;
-    if (stores_piece) {
-        *reinterpret_cast<DF_GLOBAL Words *>(at.data - offset32(past, 2)) = words;
-    }
-    DF_UNROLL
-    for (int i = 0; i < DF_RUN; i++) {
-        store_bits_if(i < count && !(i < before ? stores_piece : next_stores_piece),
-                      at.data + offset32(i, 2), 2, run.part[0].word[i / 2] >> (16 * (i % 2)));
+        store_elements<1>(at, run, count);
     }
 }
 

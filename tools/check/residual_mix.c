@@ -3,7 +3,15 @@
 
 #include <math.h>
 
-enum { WINDOW = 8, MOST_SAMPLES = 12 };
+enum { WINDOW = 8, MOST_SAMPLES = 12, FEWEST_INJECTS = 12 };
+
+/* Values of next_inject from one call or several. A handful of such sums can all cancel, which
+ * would say nothing about their relative error. */
+typedef struct Injects {
+    float got[FEWEST_INJECTS + MOST_SAMPLES * DF_MAX_STREAMS];
+    double want[FEWEST_INJECTS + MOST_SAMPLES * DF_MAX_STREAMS];
+    int64_t count;
+} Injects;
 
 static void run_mix(Check *check, const PlacedResidual *placed) {
     expect_ok(check, &placed->context, df_residual(&placed->context, &placed->args));
@@ -18,7 +26,7 @@ static double mix_tolerance(const Check *check, ResidualTypes types) {
 
 /* Compares tokens spread over the call, from the first to the last. */
 static void expect_accurate(Check *check, const ResidualProblem *problem, const float *streams,
-                            const PlacedResidual *placed) {
+                            const PlacedResidual *placed, Injects *injects) {
     int64_t channels = residual_channels(problem);
     int64_t n = problem->shape.streams;
     int64_t width = problem->shape.width;
@@ -32,21 +40,53 @@ static void expect_accurate(Check *check, const ResidualProblem *problem, const 
     double tolerance = mix_tolerance(check, problem->types);
     double *xn = new_zeros(channels, sizeof *xn);
     double *want_mixed = new_zeros(samples * width, sizeof *xn);
-    double *want_inject = new_zeros(samples * n, sizeof *xn);
-    for (int64_t i = 0; i < samples; i++) {
+    for (int64_t i = 0; i < samples; i++, injects->count += n) {
         int64_t token = i * (problem->tokens - 1) / larger(samples - 1, 1);
         norm_in_float64(problem, streams + token * channels, xn);
-        mix_in_float64(problem, xn, want_mixed + i * width, want_inject + i * n);
+        mix_in_float64(problem, xn, want_mixed + i * width, injects->want + injects->count);
         memmove(mixed + i * width, mixed + token * width, width * sizeof *mixed);
-        memmove(inject + i * n, inject + token * n, n * sizeof *inject);
+        memcpy(injects->got + injects->count, inject + token * n, n * sizeof *inject);
     }
     expect_near(check, "mixed", mixed, want_mixed, samples * width, tolerance);
-    if (problem->inject_weight) {
-        expect_near(check, "next_inject", inject, want_inject, samples * n, tolerance);
+    if (problem->inject_weight && injects->count >= FEWEST_INJECTS) {
+        expect_near(check, "next_inject", injects->got, injects->want, injects->count, tolerance);
     }
 }
 
-static void check_problem(Check *check, const ResidualProblem *problem, Placement placement) {
+static void expect_repeat(Check *check, const ResidualProblem *problem, PlacedResidual *placed,
+                          const float *mixed, const float *inject) {
+    tensor_write(&placed->streams, problem->streams);
+    tensor_write(&placed->mixed, NULL);
+    tensor_write(&placed->next_inject, NULL);
+    run_mix(check, placed);
+    expect_tensor(check, "mixed", &placed->mixed, mixed);
+    expect_tensor(check, "next_inject", &placed->next_inject, inject);
+}
+
+static df_matrix place_dense(Device *device, df_dtype dtype, int64_t rows, int64_t columns,
+                             const float *values, bool transposed) {
+    if (!transposed || !values) {
+        return place_input(device, dtype, rows, columns, values, PACKED);
+    }
+    Extent extent = rows_extent(rows, columns, 0, 0);
+    extent.strides[0] = 1;
+    extent.strides[3] = rows;
+    Tensor tensor = tensor_create(device, dtype, extent, values);
+    return tensor_matrix(&tensor);
+}
+
+static void place_matrices(Device *device, const ResidualProblem *p, bool transposed,
+                           df_residual_weights *weights) {
+    int64_t channels = residual_channels(p);
+    df_dtype dtype = p->types.weights;
+    weights->down = place_dense(device, dtype, p->shape.rank, channels, p->down, transposed);
+    weights->up = place_dense(device, dtype, channels, p->shape.rank, p->up, transposed);
+    weights->inject_weight =
+        place_dense(device, dtype, p->shape.streams, channels, p->inject_weight, transposed);
+}
+
+static void check_problem(Check *check, const ResidualProblem *problem, Placement placement,
+                          Injects *injects) {
     PlacedResidual placed = place_residual(check->device, problem, placement);
     expect_ok(check, &placed.context, df_residual_norm(&placed.context, &placed.norm_args));
     float *streams = tensor_read(&placed.streams, NULL);
@@ -54,31 +94,39 @@ static void check_problem(Check *check, const ResidualProblem *problem, Placemen
     tensor_write(&placed.streams, problem->streams);
     run_mix(check, &placed);
     expect_tensor(check, "streams", &placed.streams, streams);
-    expect_accurate(check, problem, streams, &placed);
+    expect_accurate(check, problem, streams, &placed, injects);
 
     name_step(check, "again, on 3 threads");
     float *mixed = tensor_read(&placed.mixed, NULL);
     float *inject = tensor_read(&placed.next_inject, NULL);
-    tensor_write(&placed.streams, problem->streams);
-    tensor_write(&placed.mixed, NULL);
     placed.context.threads = 3;
     placed.context.parallel_for = run_on_threads;
     placed.context = residual_workspace(check->device, placed.context, &placed.args.weights,
                                         problem->tokens + WINDOW);
-    run_mix(check, &placed);
-    expect_tensor(check, "mixed", &placed.mixed, mixed);
-    expect_tensor(check, "next_inject", &placed.next_inject, inject);
+    expect_repeat(check, problem, &placed, mixed, inject);
+
+    if (placement != PACKED) {
+        name_step(check, "with packed weights");
+        place_matrices(check->device, problem, false, &placed.args.weights);
+        expect_repeat(check, problem, &placed, mixed, inject);
+        name_step(check, "with transposed weights");
+        place_matrices(check->device, problem, true, &placed.args.weights);
+        expect_repeat(check, problem, &placed, mixed, inject);
+    }
 }
 
 static void check_mix(Check *check, ResidualShape shape, ResidualTypes types, WriteForm form,
                       int32_t tokens, Placement placement) {
     begin_residual_case(check, placement == AWKWARD ? "strided mix" : "mix", shape, types, form,
                         tokens);
-    ResidualProblem problem = random_residual(&check->random, shape, types, form, tokens);
-    if (check->cases % 5 == 4) { /* a model's last mixer */
-        problem.inject_weight = NULL;
+    Injects injects = {0};
+    while (injects.count < FEWEST_INJECTS) {
+        ResidualProblem problem = random_residual(&check->random, shape, types, form, tokens);
+        if (check->cases % 5 == 4) { /* a model's last mixer */
+            problem.inject_weight = NULL;
+        }
+        check_problem(check, &problem, placement, &injects);
     }
-    check_problem(check, &problem, placement);
     end_case(check);
 }
 
@@ -91,7 +139,7 @@ static void check_extremes(Check *check, ResidualTypes types, int32_t tokens) {
     for (int64_t i = 0; i < tokens * residual_channels(&problem); i++) {
         problem.streams[i] *= sizes[i / residual_channels(&problem) % COUNT(sizes)];
     }
-    check_problem(check, &problem, PACKED);
+    check_problem(check, &problem, PACKED, &(Injects){0});
     end_case(check);
 }
 
@@ -156,7 +204,8 @@ static void check_gpu_geometries(Check *check) {
                  {{5, 520, 136}, 2, 700, GAPPED},   {{3, 1001, 100}, 3, 520, PACKED},
                  {{4, 1024, 128}, 0, 900, AWKWARD}, {{1, 16392, 8}, 1, 50, PACKED},
                  {{4, 2560, 320}, 0, 31, PACKED},   {{4, 2560, 320}, 0, 257, GAPPED},
-                 {{2, 4160, 1000}, 2, 12, PACKED}};
+                 {{2, 4160, 1000}, 2, 12, PACKED},  {{3, 2112, 352}, 0, 1100, PACKED},
+                 {{4, 320, 640}, 0, 150, GAPPED},   {{3, 200, 100}, 2, 2051, AWKWARD}};
     for (int32_t i = 0; i < COUNT(cases); i++) {
         check_mix(check, cases[i].shape, type_sets[cases[i].type_set], (WriteForm)(i % WRITE_FORMS),
                   cases[i].tokens, cases[i].placement);
@@ -180,6 +229,7 @@ void check_residual_mix(Check *check) {
     check_mix(check, (ResidualShape){4, 448, 32}, bf16, BLOCK_WRITE, check->lean ? 200 : 2100,
               PACKED);
     check_mix(check, (ResidualShape){3, 72, 360}, bf16, NO_WRITE, 40, PACKED);
+    check_mix(check, (ResidualShape){3, 128, 352}, bf16, BLOCK_WRITE, 40, GAPPED);
     if (check->lean) {
         return;
     }

@@ -17,12 +17,12 @@ constexpr int64_t round_up(int64_t count, int64_t unit) { return (count + unit -
 // Where the workspace's arrays start, for any types and any kind of kernels.
 struct Layout {
     int64_t xn_columns, hidden_columns, inject_column, partial_columns;
-    int64_t hidden, sums, squares, scales, end;
+    int64_t hidden, sums, squares, scales, weights, end;
 
     explicit Layout(const df_residual_job &job)
         : xn_columns(round_up(int64_t{job.streams} * job.width, DF_RUN)),
           hidden_columns(round_up(job.rank, DF_RUN)), inject_column(round_up(job.rank, 16)),
-          partial_columns(inject_column + 16) {
+          partial_columns(padded_rank(job) + 16) {
         const int64_t tokens = df_min(job.tokens, kPartTokens);
         const int64_t tiled_tokens = df_min(job.tokens, kTiledPartTokens);
         const int64_t thin_rows =
@@ -36,11 +36,12 @@ struct Layout {
         const int64_t tiled_rows =
             std::max(tiled_tokens, block_rows / df_ceil_div(job.rank + DF_RUN, kTiledRows));
         hidden = after(0, std::max(2 * tokens, 4 * tiled_tokens) * xn_columns);
-        sums = after(hidden, 4 * tokens * hidden_columns);
+        sums = after(hidden, 4 * tokens * padded_rank(job));
         squares =
             after(sums, std::max({2 * wide_rows, 4 * tiled_rows, 4 * thin_rows}) * partial_columns);
         scales = after(squares, 4 * tokens * kMostSplits);
-        end = after(scales, 4 * tokens * job.streams);
+        weights = after(scales, 4 * tokens * job.streams);
+        end = after(weights, fits_thin_kernels(job, DF_TYPE_BF16) ? 0 : repacked_bytes(job));
     }
 
     static int64_t after(int64_t start, int64_t bytes) {
@@ -52,56 +53,61 @@ size_t mix_workspace(const df_context * /*context*/, const df_residual_job *job)
     return static_cast<size_t>(Layout(*job).end);
 }
 
-df_tensor packed(char *data, int type, int64_t columns) {
-    return {data, columns * df_type_bytes(type), df_type_bytes(type), type};
-}
-
 Operands operands_of(const df_residual_job &job) {
     const int type = job.down.type;
-    const bool fits = job.up.type == type && df_has_aligned_rows(job.down) &&
-                      df_has_aligned_rows(job.up) && df_has_aligned_rows(job.inject_weight) &&
-                      (!job.inject_weight.data || job.inject_weight.type == type) &&
-                      job.rank % DF_RUN == 0 && job.width % DF_RUN == 0;
-    return fits ? type : kAnyOperands;
+    if (job.up.type != type || (job.inject_weight.data && job.inject_weight.type != type) ||
+        job.width % DF_RUN != 0) {
+        return {DF_TYPE_F32, false};
+    }
+    return {type, df_has_aligned_rows(job.down) && df_has_aligned_rows(job.up) &&
+                      df_has_aligned_rows(job.inject_weight) && job.rank % DF_RUN == 0};
 }
 
 bool is_plain_bf16(df_tensor rows) {
     return !rows.data || (rows.type == DF_TYPE_BF16 && df_has_aligned_rows(rows));
 }
 
-bool fits_wide_kernels(const df_residual_job &job) {
-    return token_type(operands_of(job)) != DF_TYPE_F32 && job.width % kWideColumns == 0 &&
-           job.rank % kRankUnit == 0 && job.rank <= kWideRank;
+Partials partials_of(const df_residual_job &job, const Layout &layout, char *workspace, int type,
+                     int64_t inject_column) {
+    Partials partials = {};
+    partials.sums = packed(workspace + layout.sums, type, layout.partial_columns);
+    partials.split_bytes = job.tokens * partials.sums.row_bytes;
+    partials.inject_column = static_cast<int>(inject_column);
+    return partials;
 }
 
-df_status mix_part(const df_context *context, df_residual_job job, const Layout &layout,
+df_status mix_thin_or_tiled(const df_context *context, df_residual_job job, Operands operands,
+                            const Layout &layout, char *workspace) {
+    const bool thin = fits_thin_kernels(job, operands.type);
+    const Partials partials = partials_of(job, layout, workspace, DF_TYPE_F32,
+                                          thin ? layout.inject_column : layout.hidden_columns);
+    const df_tensor hidden =
+        packed(workspace + layout.hidden, operands.type, layout.hidden_columns);
+    job.xn = packed(workspace, operands.type, layout.xn_columns);
+    DF_TRY(launch_norm(context, &job));
+    return (thin ? launch_thin_mix : launch_tiled_mix)(context, job, operands, partials, hidden);
+}
+
+df_status mix_wide(const df_context *context, df_residual_job job, const Layout &layout,
                    char *workspace) {
-    const Operands operands = operands_of(job);
-    const int type = token_type(operands);
-    const bool thin = fits_thin_kernels(job, type);
-    const bool wide = !thin && fits_wide_kernels(job);
-    const df_tensor hidden = packed(workspace + layout.hidden, type, layout.hidden_columns);
-    Partials partials = {};
-    partials.sums =
-        packed(workspace + layout.sums, wide ? type : DF_TYPE_F32, layout.partial_columns);
-    partials.split_bytes = job.tokens * partials.sums.row_bytes;
-    partials.inject_column = static_cast<int>(thin ? layout.inject_column : layout.hidden_columns);
+    const int type = job.down.type;
+    const df_tensor hidden = packed(workspace + layout.hidden, type, job.rank);
+    Partials partials = partials_of(job, layout, workspace, type, job.rank);
 
     // bf16 has the range to multiply first and scale after, so xn is never stored.
-    const bool reads_streams = wide && type == DF_TYPE_BF16 && job.r.type == type &&
-                               job.norm.type == type && df_has_aligned_streams(&job);
-    const bool down_writes = reads_streams && uses_hopper_kernels(context) && job.top_k == 0 &&
-                             is_plain_bf16(job.block) && is_plain_bf16(job.shared);
+    const bool reads_streams = type == DF_TYPE_BF16 && job.r.type == type &&
+                               job.norm.type == type && df_has_aligned_streams(&job) &&
+                               job.width == padded_width(job);
+    // With a larger rank, several blocks read each piece of R.
+    const bool down_writes = reads_streams && uses_hopper_kernels(context) &&
+                             job.rank <= kWideRank && job.top_k == 0 && is_plain_bf16(job.block) &&
+                             is_plain_bf16(job.shared);
     if (!reads_streams) {
         job.xn = packed(workspace, type, layout.xn_columns);
     }
     if (!reads_streams || (job.inject.data && !down_writes)) {
         DF_TRY(launch_norm(context, &job));
         job.inject.data = nullptr;
-    }
-    if (!wide) {
-        return (thin ? launch_thin_mix : launch_tiled_mix)(context, job, operands, partials,
-                                                           hidden);
     }
     if (reads_streams) {
         partials.squares = reinterpret_cast<float *>(workspace + layout.squares);
@@ -117,9 +123,21 @@ df_status mix_part(const df_context *context, df_residual_job job, const Layout 
 
 df_status mix(const df_context *context, const df_residual_job *job, char *workspace) {
     const Layout layout(*job);
-    const int step = fits_wide_kernels(*job) ? kPartTokens : kTiledPartTokens;
+    const Operands operands = operands_of(*job);
+    const auto is_wide = [&](const df_residual_job &part) {
+        return operands.type != DF_TYPE_F32 && !fits_thin_kernels(part, operands.type);
+    };
+    df_residual_job wide = *job;
+    if (is_wide(*job) && (!operands.is_plain || job->width != padded_width(*job) ||
+                          job->rank != padded_rank(*job))) {
+        DF_TRY(launch_repack(context, wide, workspace + layout.weights));
+    }
+    const int step = operands.type == DF_TYPE_F32 ? kTiledPartTokens : kPartTokens;
     for (int first = 0; first < job->tokens; first += step) {
-        DF_TRY(mix_part(context, df_residual_part(job, first, step), layout, workspace));
+        const df_residual_job part = df_residual_part(job, first, step);
+        DF_TRY(is_wide(part)
+                   ? mix_wide(context, df_residual_part(&wide, first, step), layout, workspace)
+                   : mix_thin_or_tiled(context, part, operands, layout, workspace));
     }
     return DF_OK;
 }

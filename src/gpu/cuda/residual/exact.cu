@@ -6,7 +6,17 @@
 namespace df::residual {
 namespace {
 
-// A warp a row starts fetching the aligned rows that the block of `token` will read.
+// By a warp, of the aligned part of a packed row.
+DF_KERNEL_FN void prefetch_whole_row(df_tensor row, int width, int lane) {
+    constexpr int kUnit = sizeof(Words);
+    const int skipped = static_cast<int>(-reinterpret_cast<uintptr_t>(row.data) % kUnit);
+    const int bytes = (width * df_type_bytes(row.type) - skipped) & -kUnit;
+    if (bytes > 0 && row.column_bytes == df_type_bytes(row.type)) {
+        prefetch_range(row.data + skipped, bytes, lane);
+    }
+}
+
+// A warp a row starts fetching the rows that the block of `token` will read.
 DF_KERNEL_FN void prefetch_token(const df_residual_job &job, df_norm_geometry geometry, int token) {
     const Place place = here();
     const int warp = warp_of(place);
@@ -15,8 +25,22 @@ DF_KERNEL_FN void prefetch_token(const df_residual_job &job, df_norm_geometry ge
                           : warp == 1 ? df_rows_from(job.shared, token)
                                       : df_stream_at(&job, token, stream, 0);
     if (token < job.tokens && row.data && warp < 2 + geometry.streams && stream < job.streams) {
-        prefetch_range(row.data, job.width * df_type_bytes(row.type), lane_of(place));
+        prefetch_whole_row(row, job.width, lane_of(place));
     }
+}
+
+// Tells the compiler the streams' type, and that block, shared, the experts' outputs, the norm's
+// weight and xn all have the type kType and packed columns.
+template <int kStreamsType, int kType, bool kHasExperts>
+DF_KERNEL_FN df_residual_job typed(df_residual_job job) {
+    job.r = known_as<kStreamsType>(job.r);
+    job.block = known_as<kType>(job.block);
+    job.shared = known_as<kType>(job.shared);
+    job.expert_outputs = known_as<kType>(job.expert_outputs);
+    job.norm = known_as<kType>(job.norm);
+    job.xn = known_as<kType>(job.xn);
+    job.top_k = kHasExperts ? job.top_k : 0;
+    return job;
 }
 
 // A warp a row starts fetching the block's own experts, which it then reads two at a time.
@@ -31,26 +55,19 @@ DF_KERNEL_FN void prefetch_experts(const df_residual_job &job, df_norm_geometry 
     }
 }
 
-// For few tokens, whose time is that of one block's instructions. It takes one stream, and knows
-// that block, shared, the experts' outputs, the norm's weight and xn all have the type kType.
-// Blocks past the last token are spare.
-template <df_norm_variant kVariant, int kType, bool kHasExperts>
+// For few tokens, whose time is that of one block's instructions. It takes one stream. Blocks
+// past the last token are spare.
+template <df_norm_variant kVariant, int kStreamsType, int kType, bool kHasExperts>
 __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kHasExperts ? 1 : 2) void brief_norm_kernel(
     const __grid_constant__ df_residual_job given, df_norm_geometry geometry,
     const __grid_constant__ Foresight foresight) {
     __shared__ NormShared shared;
-    df_residual_job job = given;
+    const df_residual_job job = typed<kStreamsType, kType, kHasExperts>(given);
     const Place place = here();
     if (place.x >= job.tokens) {
         foresight.prefetch_share((place.x - job.tokens) * job.streams + place.y);
         return;
     }
-    job.block = known_as<kType>(job.block);
-    job.shared = known_as<kType>(job.shared);
-    job.expert_outputs = known_as<kType>(job.expert_outputs);
-    job.norm = known_as<kType>(job.norm);
-    job.xn = known_as<kType>(job.xn);
-    job.top_k = kHasExperts ? job.top_k : 0;
     geometry.streams = 1;
     const int column = df_min(place.index * DF_RUN, job.width - 1);
     const auto prefetch_if_given = [](df_tensor tensor, int row, int at) {
@@ -63,7 +80,9 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kHasExperts ? 1 : 2) void brie
     prefetch_if_given(job.block, place.x, column);
     prefetch_if_given(job.shared, place.x, column);
     prefetch_if_given(job.shared_gate, place.x, 0);
-    prefetch_if_given(job.norm, 0, place.y * job.width + column);
+    if (job.xn.data) {
+        prefetch(df_tensor_at(job.norm, 0, place.y * job.width + column).data);
+    }
     if (kHasExperts) {
         prefetch_if_given(job.expert_weights, place.x, 0);
         prefetch(job.expert_rows + int64_t{place.x} * job.top_k);
@@ -75,14 +94,13 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kHasExperts ? 1 : 2) void brie
 // Blocks spend much of their life not reading, so each fetches for the one `ahead` tokens on.
 // That slows the combine fold, which has far more to read.
 template <df_norm_variant kVariant>
-__global__ __launch_bounds__(DF_NORM_MAX_THREADS, kVariant == DF_NORM_F32 ? 1 : 2) void norm_kernel(
-    const __grid_constant__ df_residual_job job, const df_norm_geometry geometry, const int ahead) {
+DF_KERNEL_FN void norm_ahead(const df_residual_job &job, df_norm_geometry geometry, int ahead) {
     __shared__ NormShared shared;
     const Place place = here();
     if (job.norm.data && geometry.streams == 1 && place.index * DF_RUN < job.width) {
         prefetch(df_tensor_at(job.norm, 0, place.y * job.width + place.index * DF_RUN).data);
     }
-    const bool prefetches = kVariant != DF_NORM_GENERAL && geometry.streams > 1 && job.top_k == 0;
+    const bool prefetches = geometry.streams > 1 && job.top_k == 0;
     if (prefetches && place.x < ahead) {
         prefetch_token(job, geometry, place.x);
     }
@@ -93,6 +111,22 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kVariant == DF_NORM_F32 ? 1 : 
         prefetch_experts(job, geometry);
     }
     write_and_norm<kVariant>(&job, geometry, place, &shared);
+}
+
+template <df_norm_variant kVariant>
+constexpr int kNormBlocks = kVariant == DF_NORM_BF16 || kVariant == DF_NORM_F16 ? 2 : 1;
+
+template <df_norm_variant kVariant>
+__global__ __launch_bounds__(DF_NORM_MAX_THREADS, kNormBlocks<kVariant>) void norm_kernel(
+    const __grid_constant__ df_residual_job job, const df_norm_geometry geometry, const int ahead) {
+    norm_ahead<kVariant>(job, geometry, ahead);
+}
+
+// With 16 bits an element, the general kernel's choices among types take longer than memory does.
+template <int kType>
+__global__ __launch_bounds__(DF_NORM_MAX_THREADS, 1) void unaligned_norm_kernel(
+    const __grid_constant__ df_residual_job job, const df_norm_geometry geometry, const int ahead) {
+    norm_ahead<DF_NORM_GENERAL>(typed<kType, kType, false>(job), geometry, ahead);
 }
 
 __global__
@@ -107,33 +141,63 @@ Kernel norm_kernels[] = {{"residual_norm_bf16", norm_kernel<DF_NORM_BF16>},
                          {"residual_norm_general", norm_kernel<DF_NORM_GENERAL>},
                          {"residual_norm_f16", norm_kernel<DF_NORM_F16>}};
 
-#define DF_BRIEF_KERNELS(NAME, VARIANT, TYPE)                                                      \
+Kernel unaligned_kernels[] = {{"residual_norm_unaligned_bf16", unaligned_norm_kernel<DF_TYPE_BF16>},
+                              {"residual_norm_unaligned_f16", unaligned_norm_kernel<DF_TYPE_F16>}};
+
+struct BriefKernels {
+    Kernel norm, combine, unaligned;
+};
+
+#define DF_BRIEF_KERNELS(NAME, R, TYPE)                                                            \
     {                                                                                              \
-        {"residual_brief_norm_" NAME, brief_norm_kernel<VARIANT, TYPE, false>}, {                  \
-            "residual_brief_combine_" NAME, brief_norm_kernel<VARIANT, TYPE, true>                 \
+        {"residual_brief_norm_" NAME,                                                              \
+         brief_norm_kernel<DF_NORM_##R, DF_TYPE_##R, DF_TYPE_##TYPE, false>},                      \
+            {"residual_brief_combine_" NAME,                                                       \
+             brief_norm_kernel<DF_NORM_##R, DF_TYPE_##R, DF_TYPE_##TYPE, true>},                   \
+        {                                                                                          \
+            "residual_brief_unaligned_" NAME,                                                      \
+                brief_norm_kernel<DF_NORM_GENERAL, DF_TYPE_##R, DF_TYPE_##TYPE, false>             \
         }                                                                                          \
     }
 
 // By the streams' type, if all have it; then for f32 streams, by the others' type.
-Kernel brief_kernels[][2] = {DF_BRIEF_KERNELS("f32", DF_NORM_F32, DF_TYPE_F32),
-                             DF_BRIEF_KERNELS("bf16", DF_NORM_BF16, DF_TYPE_BF16),
-                             DF_BRIEF_KERNELS("f16", DF_NORM_F16, DF_TYPE_F16),
-                             DF_BRIEF_KERNELS("f32_bf16", DF_NORM_F32, DF_TYPE_BF16),
-                             DF_BRIEF_KERNELS("f32_f16", DF_NORM_F32, DF_TYPE_F16)};
+BriefKernels brief_kernels[] = {
+    DF_BRIEF_KERNELS("f32", F32, F32), DF_BRIEF_KERNELS("bf16", BF16, BF16),
+    DF_BRIEF_KERNELS("f16", F16, F16), DF_BRIEF_KERNELS("f32_bf16", F32, BF16),
+    DF_BRIEF_KERNELS("f32_f16", F32, F16)};
 Kernel gate_and_mean_kernel("residual_gate", gate_kernel);
 
-Kernel *brief_kernel_for(const df_residual_job &job) {
+constexpr int kNoType = -1;
+
+// The kType that `typed` may assume, if there is one.
+int common_type(const df_residual_job &job) {
     const df_tensor written = job.top_k > 0 ? job.expert_outputs : job.block;
     const int type = written.data ? written.type : job.norm.type;
-    for (const df_tensor &tensor : {job.shared, job.norm, job.xn}) {
-        if (tensor.data && tensor.type != type) {
-            return nullptr;
+    for (const df_tensor &tensor : {written, job.shared, job.norm, job.xn}) {
+        if (tensor.data && (tensor.type != type || tensor.column_bytes != df_type_bytes(type))) {
+            return kNoType;
         }
     }
-    if (job.r.type != type && job.r.type != DF_TYPE_F32) {
+    return type;
+}
+
+Kernel *brief_kernel_for(const df_residual_job &job, df_norm_variant variant) {
+    const int type = common_type(job);
+    if (type == kNoType || (job.r.type != type && job.r.type != DF_TYPE_F32)) {
         return nullptr;
     }
-    return &brief_kernels[job.r.type == type ? type : type + 2][job.top_k > 0];
+    BriefKernels &kernels = brief_kernels[job.r.type == type ? type : type + 2];
+    if (variant == DF_NORM_GENERAL) {
+        return job.top_k > 0 ? nullptr : &kernels.unaligned;
+    }
+    return job.top_k > 0 ? &kernels.combine : &kernels.norm;
+}
+
+Kernel &norm_kernel_for(const df_residual_job &job, df_norm_variant variant) {
+    const int type = job.r.type;
+    const bool is_typed = variant == DF_NORM_GENERAL && type != DF_TYPE_F32 && job.top_k == 0 &&
+                          common_type(job) == type;
+    return is_typed ? unaligned_kernels[type == DF_TYPE_F16] : norm_kernels[variant];
 }
 
 } // namespace
@@ -145,8 +209,7 @@ df_status launch_norm(const df_context *context, const df_residual_job *job) {
     const int multiprocessors = current_device().multiprocessors;
     const df_norm_geometry geometry = df_norm_geometry_of(job, multiprocessors);
     dim3 grid(geometry.blocks_x, geometry.blocks_y);
-    const bool is_brief = geometry.variant != DF_NORM_GENERAL && geometry.streams == 1;
-    if (Kernel *brief = is_brief ? brief_kernel_for(own) : nullptr) {
+    if (Kernel *brief = geometry.streams == 1 ? brief_kernel_for(own, geometry.variant) : nullptr) {
         Foresight foresight;
         if (own.down.data && own.tokens <= kMostThinTokens && may_start_early(context)) {
             const int spare = df_ceil_div(kSpareBlocks, own.streams);
@@ -156,8 +219,8 @@ df_status launch_norm(const df_context *context, const df_residual_job *job) {
         return brief->launch(context, {grid, geometry.threads}, own, geometry, foresight);
     }
     const int ahead = 2 * multiprocessors / df_type_bytes(job->r.type);
-    return norm_kernels[geometry.variant].launch(context, {grid, geometry.threads}, own, geometry,
-                                                 ahead);
+    return norm_kernel_for(own, geometry.variant)
+        .launch(context, {grid, geometry.threads}, own, geometry, ahead);
 }
 
 df_status launch_gate(const df_context *context, const df_residual_job *job) {

@@ -2,11 +2,11 @@
 //
 // A mix is down, hidden and up. Down splits its depth among blocks and leaves partial sums, hidden
 // adds them in a fixed order, and up ends with the gate and the mean. "Thin" kernels hold weights
-// in registers, for a few tokens. For prompts, "wide" ones hold a whole rank of 16-bit weights, and
-// "tiled" ones take the rest.
+// in registers, for a few tokens. For prompts, "wide" ones take 16-bit operands, and "tiled"
+// ones f32.
 //
 // A kernel that follows one of the same call may read weights before it waits: the call's first
-// kernel has waited for everything earlier.
+// kernel has waited for everything earlier. Repacked weights are ready only after down's wait.
 #pragma once
 
 #include "gpu/cuda/residual/prefix.cuh"
@@ -35,14 +35,14 @@ DF_INLINE int most_stream_splits(const df_residual_job &job) {
     return kMostSplits >> ((job.streams > 1) + (job.streams > 2) + (job.streams > 4));
 }
 
-// The weights' type if all have it and can be read in aligned runs, or else kAnyOperands.
-using Operands = int;
-constexpr Operands kAnyOperands = 3;
-
-// Of xn and of the hidden values.
-inline int token_type(Operands operands) {
-    return operands == kAnyOperands ? DF_TYPE_F32 : operands;
+inline df_tensor packed(char *data, int type, int64_t columns) {
+    return {data, columns * df_type_bytes(type), df_type_bytes(type), type};
 }
+
+struct Operands {
+    int type;      // of xn and of the hidden values; if not f32, of all weights too
+    bool is_plain; // all weights have that type, and can be read in whole aligned runs
+};
 
 df_status launch_norm(const df_context *context, const df_residual_job *job);
 
@@ -63,8 +63,23 @@ df_status launch_tiled_mix(const df_context *context, const df_residual_job &job
                            Partials partials, const df_tensor &hidden);
 
 constexpr int kWideTokens = 128; // a block
-constexpr int kWideColumns = 64; // the width is a multiple
-constexpr int kWideRank = 320;
+constexpr int kWideColumns = 64;
+constexpr int kWideRank = 320; // as much of it as a warp's registers hold
+
+// The wide kernels need aligned weights, with so many channels to a stream and a rank that is a
+// multiple of kRankUnit.
+DF_INLINE int padded_width(const df_residual_job &job) {
+    return (job.width + kWideColumns - 1) & -kWideColumns;
+}
+
+inline int padded_rank(const df_residual_job &job) {
+    return df_ceil_div(job.rank, kRankUnit) * kRankUnit;
+}
+
+// Copies any 16-bit weights to the workspace in that form, padded with zeros, and makes the job use
+// the copies.
+int64_t repacked_bytes(const df_residual_job &job);
+df_status launch_repack(const df_context *context, df_residual_job &job, char *workspace);
 
 inline bool uses_hopper_kernels(const df_context *context) {
     return uses_clusters(context) && current_device().major == 9;

@@ -22,9 +22,9 @@ DF_KERNEL_FN tile::Fragment left_operand(Words upper, Words lower, int index) {
     return {{upper.word[first], lower.word[first], upper.word[first + 1], lower.word[first + 1]}};
 }
 
-// The three kinds of operands share an interface. `fetch` starts loading the run at `column` of a
-// row, as zeros from `end` on; `weights` and `tokens` make a piece of what it gave. Tokens always
-// have the type kType and aligned rows.
+// All kinds of operands share an interface. `fetch` starts loading the run at `column` of a row of
+// weights, as zeros from `end` on, and `weights` makes a piece of what it gave. `tokens` makes one
+// of a run of xn or of hidden values, which always have the type kType and aligned rows.
 
 template <class Stored> struct SixteenBit {
     using Element = Stored;
@@ -34,9 +34,18 @@ template <class Stored> struct SixteenBit {
     static DF_KERNEL_FN StoredRun fetch(df_tensor row, int column, int end) {
         return load_run<true>(df_tensor_at(known_as<kType>(row), 0, column), end > column);
     }
-    static DF_KERNEL_FN Run values(int /*type*/, StoredRun run) { return widen(kType, run); }
     static DF_KERNEL_FN Piece<1> weights(int /*type*/, StoredRun run) { return {{run.part[0]}}; }
     static DF_KERNEL_FN Piece<1> tokens(StoredRun run, int /*count*/) { return {{run.part[0]}}; }
+};
+
+// The same for any stride and rank. Hidden values past the rank repeat the last, and meet zeros.
+template <class Stored> struct Strided : SixteenBit<Stored> {
+    static DF_KERNEL_FN StoredRun fetch(df_tensor row, int column, int end) {
+        return fetch_elements_of<2, 1>(df_tensor_at(row, 0, column), end - column);
+    }
+    static DF_KERNEL_FN Piece<1> weights(int /*type*/, StoredRun run) {
+        return {{join_elements(Stored::kType, run).part[0]}};
+    }
 };
 
 DF_KERNEL_FN Piece<2> split_in_two(Run run) {
@@ -58,7 +67,6 @@ struct Split {
     static DF_KERNEL_FN StoredRun fetch(df_tensor row, int column, int end) {
         return load_run<true>(df_tensor_at(known_as<kType>(row), 0, column), end > column);
     }
-    static DF_KERNEL_FN Run values(int /*type*/, StoredRun run) { return widen(kType, run); }
     static DF_KERNEL_FN Piece<2> weights(int /*type*/, StoredRun run) {
         return split_in_two(widen(kType, run));
     }
@@ -67,31 +75,17 @@ struct Split {
     }
 };
 
-// The same for any type, stride and size. Each element gets a word, so that no load is waited for.
+// The same for any type, stride and size.
 struct General : Split {
-    template <int kBytes>
-    static DF_KERNEL_FN StoredRun fetch_elements(df_tensor row, int column, int end) {
-        StoredRun run = {};
-        const char *at = column_at(row, column);
-        DF_UNROLL
-        for (int i = 0; i < DF_RUN; i++, at += row.column_bytes) {
-            load_bits_if(i < end - column, at, kBytes, run.part[i / 4].word[i % 4]);
-        }
-        return run;
-    }
     static DF_KERNEL_FN StoredRun fetch(df_tensor row, int column, int end) {
-        return row.type == DF_TYPE_F32 ? fetch_elements<4>(row, column, end)
-                                       : fetch_elements<2>(row, column, end);
+        return fetch_elements<1>(df_tensor_at(row, 0, column), end - column);
     }
-    static DF_KERNEL_FN Run values(int type, StoredRun stored) {
+    static DF_KERNEL_FN Piece<2> weights(int type, StoredRun stored) {
         uint32_t bits[DF_RUN];
         memcpy(bits, &stored, sizeof bits);
         Run run;
         widen_row(bits, type, run.value);
-        return run;
-    }
-    static DF_KERNEL_FN Piece<2> weights(int type, StoredRun run) {
-        return split_in_two(values(type, run));
+        return split_in_two(run);
     }
     // The row has `count` columns from this run on. Nothing has written the padding after them.
     static DF_KERNEL_FN Piece<2> tokens(StoredRun stored, int count) {

@@ -51,11 +51,4 @@ DF_KERNEL_FN void prefetch_map(const CUtensorMap &map) {
     DF_SM90_PTX("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// True in one lane. Unlike a test of the lane's index, it lets copies be issued without a loop.
-DF_KERNEL_FN bool is_elected() {
-    uint32_t elected = 0;
-    DF_SM90_PTX("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-    return elected;
-}
-
 } // namespace df::residual

@@ -420,10 +420,12 @@ struct ThinKernels {
         }                                                                                          \
     }
 
-// By operands.
-ThinKernels kernels[] = {
-    DF_THIN_KERNELS("f32", Split), DF_THIN_KERNELS("bf16", SixteenBit<tile::Bf16>),
-    DF_THIN_KERNELS("f16", SixteenBit<tile::F16>), DF_THIN_KERNELS("general", General)};
+// By the operands' type, and whether they are plain.
+ThinKernels kernels[][2] = {{DF_THIN_KERNELS("general", General), DF_THIN_KERNELS("f32", Split)},
+                            {DF_THIN_KERNELS("strided_bf16", Strided<tile::Bf16>),
+                             DF_THIN_KERNELS("bf16", SixteenBit<tile::Bf16>)},
+                            {DF_THIN_KERNELS("strided_f16", Strided<tile::F16>),
+                             DF_THIN_KERNELS("f16", SixteenBit<tile::F16>)}};
 
 } // namespace
 
@@ -440,11 +442,12 @@ bool fits_thin_kernels(const df_residual_job &job, int type) {
 
 df_status launch_thin_mix(const df_context *context, const df_residual_job &job, Operands operands,
                           Partials partials, const df_tensor &hidden) {
-    partials.splits = thin_splits(job, job.xn.type);
+    ThinKernels &chosen = kernels[operands.type][operands.is_plain];
+    partials.splits = thin_splits(job, operands.type);
 
     const int injects = job.inject_weight.data ? 1 : 0;
     const dim3 down_grid(partials.inject_column / kRows + injects, partials.splits);
-    DF_TRY(kernels[operands].down.launch(context, {down_grid, kThreads}, job, partials));
+    DF_TRY(chosen.down.launch(context, {down_grid, kThreads}, job, partials));
 
     const int room = kBlocksAMultiprocessor * current_device().multiprocessors;
     const int early_blocks =
@@ -454,13 +457,11 @@ df_status launch_thin_mix(const df_context *context, const df_residual_job &job,
                          job.tokens * shared_row_bytes(hidden.row_bytes)};
     if (job.tokens <= DF_MIX_WINDOW) {
         geometry.grid.x += injects;
-
-        return kernels[operands].window_up.launch(context, geometry, job, partials, hidden,
-                                                  share_bits, early_blocks);
+        return chosen.window_up.launch(context, geometry, job, partials, hidden, share_bits,
+                                       early_blocks);
     }
     DF_TRY(launch_hidden(context, job, partials, hidden));
-    return kernels[operands].up.launch(context, geometry, job, partials, hidden, share_bits,
-                                       early_blocks);
+    return chosen.up.launch(context, geometry, job, partials, hidden, share_bits, early_blocks);
 }
 
 } // namespace df::residual

@@ -1,6 +1,6 @@
-// The mix of a prompt with any shape, type and strides. A block multiplies 128 tokens, a warp 16 of
-// them, by 128 rows of weights. Both are loaded a stage ahead into registers, where f32 is split;
-// the weights then go to shared memory.
+// The mix of a prompt with f32 operands. A block multiplies 128 tokens, a warp 16 of them, by 128
+// rows of weights. Both are loaded a stage ahead into registers and split in two; the weights then
+// go to shared memory.
 #include "gpu/cuda/residual/hidden.cuh"
 #include "gpu/cuda/residual/pieces.cuh"
 #include "gpu/cuda/residual/wide.cuh"
@@ -9,8 +9,9 @@ namespace df::residual {
 namespace {
 
 constexpr int kRowGroups = kTiledRows / kOrderedRows;
-constexpr int kStageSteps = 4; // of 16-bit values, or half as many in two parts
-constexpr int kStageBytes = kTiledRows * kStageSteps * kStepDepth * 2;
+constexpr int kSteps = 2; // a stage
+constexpr int kStageDepth = kSteps * kStepDepth;
+constexpr int kStageBytes = kTiledRows * kStageDepth * 4;
 template <bool kHopper> constexpr int kSharedBytes = kAlignmentBytes<kHopper> + 2 * kStageBytes;
 
 template <bool kHopper> constexpr int kTermBlocks = kHopper ? 4 : 1; // as registers allow
@@ -49,9 +50,6 @@ struct WeightRows {
 
 template <class Operand, bool kHopper> class Product {
   public:
-    static constexpr int kSteps = kStageSteps / Operand::kParts;
-    static constexpr int kStageDepth = kSteps * kStepDepth;
-
     DF_KERNEL_FN explicit Product(int warp) : warp_(warp) {
         extern __shared__ __align__(128) Words memory[];
         stages_ = panels_in<kHopper>(memory);
@@ -97,19 +95,9 @@ template <class Operand, bool kHopper> class Product {
 
     DF_KERNEL_FN void multiply(TileSums &sums) {
         block_barrier();
-        if constexpr (Operand::kParts == 1) {
-            Engine::begin(sums, fragments_);
-            DF_UNROLL
-            for (int slice = 0; slice < 2 * kSteps; slice++) {
-                Engine::template multiply<Element, 8>(sums, fragments_[slice], view(slice), true);
-            }
-            Engine::commit();
-            Engine::finish(sums, fragments_);
-        } else {
-            DF_UNROLL
-            for (int block = 0; block < kTiledRows / tile::kBlock; block += kTermBlocks<kHopper>) {
-                add_split_product(sums + block, block * tile::kBlock);
-            }
+        DF_UNROLL
+        for (int block = 0; block < kTiledRows / tile::kBlock; block += kTermBlocks<kHopper>) {
+            add_split_product(sums + block, block * tile::kBlock);
         }
     }
 
@@ -161,7 +149,7 @@ template <class Operand, bool kHopper> class Product {
     }
 
     StoredRun weights_[2 * kSteps], tokens_[2 * kSteps];
-    Fragment fragments_[2 * kStageSteps];
+    Fragment fragments_[2 * kSlices];
     uint32_t stages_, stage_ = 0;
     int warp_, type_ = 0, count_ = 0;
 };
@@ -169,15 +157,13 @@ template <class Operand, bool kHopper> class Product {
 // Block (x, y, z) takes tile x of the rows and split z of the depth, for token tile y.
 template <class Operand, bool kHopper>
 DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &partials) {
-    using Tile = Product<Operand, kHopper>;
-
     const int warp = warp_index();
-    Tile product(warp);
+    Product<Operand, kHopper> product(warp);
     const int channels = job.streams * job.width;
-    const int stages = df_ceil_div(channels, Tile::kStageDepth);
+    const int stages = df_ceil_div(channels, kStageDepth);
     const int split = static_cast<int>(blockIdx.z);
-    const int start = stages * split / partials.splits * Tile::kStageDepth;
-    const int end = df_min(stages * (split + 1) / partials.splits * Tile::kStageDepth, channels);
+    const int start = stages * split / partials.splits * kStageDepth;
+    const int end = df_min(stages * (split + 1) / partials.splits * kStageDepth, channels);
     const int first_row = static_cast<int>(blockIdx.x) * kTiledRows;
     const int group_row = first_row + warp / 2 * kOrderedRows;
     // A lane's two rows lie in one run of sums, so in one matrix.
@@ -195,7 +181,7 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
     DF_NO_UNROLL
     for (int depth = start; depth < end;) {
         product.take_loads();
-        depth += Tile::kStageDepth;
+        depth += kStageDepth;
         product.load_weights(weights, depth, end);
         product.load_tokens(tokens, depth, end);
         product.multiply(sums);
@@ -254,7 +240,7 @@ template <class Operand> class GatedMean {
             }
             DF_UNROLL
             for (int half = 0; half < 2; half++) {
-                const Run xn = Operand::values(Operand::kType, runs[i % kBatch][half]);
+                const Run xn = widen(DF_TYPE_F32, runs[i % kBatch][half]);
                 const Run gate = run_of_sums(gates, i, half);
                 DF_UNROLL
                 for (int j = 0; j < DF_RUN; j++) {
@@ -298,10 +284,8 @@ template <class Operand> class GatedMean {
 // Block (x, y) takes share x of the columns, in all streams, for token tile y.
 template <class Operand, bool kHopper>
 DF_KERNEL_FN void up_product(const df_residual_job &job, df_tensor hidden) {
-    using Tile = Product<Operand, kHopper>;
-
     const int warp = warp_index();
-    Tile product(warp);
+    Product<Operand, kHopper> product(warp);
     const uint32_t columns = df_ceil_div(job.width, kOrderedRows);
     Group first = {static_cast<int>(columns * blockIdx.x / gridDim.x) * kOrderedRows, 0};
     const int end = static_cast<int>(columns * (blockIdx.x + 1) / gridDim.x) * kOrderedRows;
@@ -326,7 +310,7 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, df_tensor hidden) {
         DF_NO_UNROLL
         do {
             product.take_loads();
-            depth += Tile::kStageDepth;
+            depth += kStageDepth;
             if (depth >= job.rank) {
                 depth = 0;
                 weights = rows_of_tile(next);
@@ -376,22 +360,19 @@ TiledKernels kernels_of(const char *down, const char *up) noexcept {
                                       "residual_tiled_up_hopper_" NAME)                            \
     }
 
-// [Operands][Hopper]
-TiledKernels kernels[][2] = {
-    DF_TILED_KERNELS("f32", Split), DF_TILED_KERNELS("bf16", SixteenBit<tile::Bf16>),
-    DF_TILED_KERNELS("f16", SixteenBit<tile::F16>), DF_TILED_KERNELS("general", General)};
+// [Plain operands][Hopper]
+TiledKernels kernels[][2] = {DF_TILED_KERNELS("general", General), DF_TILED_KERNELS("f32", Split)};
 
 } // namespace
 
 df_status launch_tiled_mix(const df_context *context, const df_residual_job &job, Operands operands,
                            Partials partials, const df_tensor &hidden) {
     const bool hopper = uses_hopper_kernels(context);
-    TiledKernels &chosen = kernels[operands][hopper];
+    TiledKernels &chosen = kernels[operands.is_plain][hopper];
     const int bytes = hopper ? kSharedBytes<true> : kSharedBytes<false>;
     const TokenTiles tiles(job);
     const int row_tiles = df_ceil_div(partials.inject_column + DF_RUN, kTiledRows);
-    const int stage_bytes = kStageBytes / kTiledRows;
-    const int stages = df_ceil_div(static_cast<int>(job.xn.row_bytes), stage_bytes);
+    const int stages = df_ceil_div(job.streams * job.width, kStageDepth);
     partials.splits = fewest_shares(stages, df_min(tiles.most_shares() / row_tiles, kMostSplits));
     Geometry down = tiles.geometry(row_tiles, bytes);
     down.grid.z = partials.splits;

@@ -33,21 +33,18 @@ template <class Stored> struct Xn {
     static constexpr bool kIsXn = true;
 };
 
-// A table of `KERNEL<Source, kHopper>`: [Hopper][the type of xn, or 0 for the streams].
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are templates
-#define DF_WIDE_KERNELS_FOR(NAME, KERNEL, BYTES, HOPPER)                                           \
+// A table of `KERNEL<Source, kHopper>(name)`: [Hopper][the type of xn, or 0 for the streams].
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a template
+#define DF_WIDE_KERNELS_FOR(NAME, KERNEL, HOPPER)                                                  \
     {                                                                                              \
-        {NAME "streams", KERNEL<Streams, HOPPER>, BYTES<HOPPER>},                                  \
-            {NAME "bf16", KERNEL<Xn<tile::Bf16>, HOPPER>, BYTES<HOPPER>}, {                        \
-            NAME "f16", KERNEL<Xn<tile::F16>, HOPPER>, BYTES<HOPPER>                               \
-        }                                                                                          \
+        KERNEL<Streams, HOPPER>(NAME "streams"), KERNEL<Xn<tile::Bf16>, HOPPER>(NAME "bf16"),      \
+            KERNEL<Xn<tile::F16>, HOPPER>(NAME "f16")                                              \
     }
-#define DF_WIDE_KERNELS(NAME, KERNEL, BYTES)                                                       \
+#define DF_WIDE_KERNELS(NAME, KERNEL)                                                              \
     {                                                                                              \
-        DF_WIDE_KERNELS_FOR(NAME "_", KERNEL, BYTES, false),                                       \
-            DF_WIDE_KERNELS_FOR(NAME "_hopper_", KERNEL, BYTES, true)                              \
+        DF_WIDE_KERNELS_FOR(NAME "_", KERNEL, false),                                              \
+            DF_WIDE_KERNELS_FOR(NAME "_hopper_", KERNEL, true)                                     \
     }
-
 // NOLINTEND(bugprone-macro-parentheses)
 
 inline int source_index(const df_residual_job &job) { return job.xn.data ? job.xn.type : 0; }
@@ -58,13 +55,15 @@ DF_KERNEL_FN int first_token_of(int warp) {
     return static_cast<int>(blockIdx.y * (blockDim.x / 32) + warp) * kWarpTokens;
 }
 
+DF_INLINE int panels_of(const df_residual_job &job) { return padded_width(job) / kPanel; }
+
 // The columns of number `index` of `count` nearly equal shares of the width's panels.
 struct Share {
     int start, end;
 
     DF_KERNEL_FN Share(const df_residual_job &job, int index, int count)
-        : start(job.width / kPanel * index / count * kPanel),
-          end(job.width / kPanel * (index + 1) / count * kPanel) {}
+        : start(panels_of(job) * index / count * kPanel),
+          end(panels_of(job) * (index + 1) / count * kPanel) {}
 };
 
 DF_KERNEL_FN df_tensor input_at(const df_residual_job &job, int token, int stream, int column) {
@@ -156,7 +155,7 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
                 barriers.full[i].init(1);
                 barriers.empty[i].init(static_cast<int>(blockDim.x / 32));
             }
-            DF_SM90_PTX("fence.mbarrier_init.release.cluster;" ::: "memory");
+            publish_barriers();
             block_barrier();
         }
     }

@@ -23,6 +23,8 @@ struct Sources {
     Foresight foresight;
 };
 
+DF_KERNEL_FN int first_rank_row() { return static_cast<int>(blockIdx.z) * kWideRank; }
+
 // What a lane's two tokens multiply their block and shared outputs by.
 struct WriteFactors {
     uint32_t inject_bits[2] = {}, gate_bits[2] = {};
@@ -107,7 +109,9 @@ template <class Source, bool kHopper> class InputRing {
             DF_UNROLL
             for (int row = tile::lane_index() / 8; row < kWarpTokens; row += 4) {
                 const int token = df_min(token_ + row, job_.tokens - 1);
-                start_copy_if(true, to + tile::panel_offset<kWarpTokens>(row, piece),
+                // A padded panel lies in xn, and the workspace goes on after that.
+                start_copy_if(column + piece < job_.width,
+                              to + tile::panel_offset<kWarpTokens>(row, piece),
                               input_at(job_, token, stream_, column + piece).data);
             }
         } else if (is_elected()) {
@@ -236,15 +240,16 @@ DF_KERNEL_FN void store_partials(const df_residual_job &job, const Partials &par
         row.data += blockIdx.x * partials.split_bytes;
         DF_UNROLL
         for (int i = 0; i < kWideRank / kOrderedRows; i++) {
-            const int column = i * kOrderedRows + tile::lane_index() % 4 * DF_RUN;
+            const int column =
+                first_rank_row() + i * kOrderedRows + tile::lane_index() % 4 * DF_RUN;
             store_run<true>(df_tensor_at(row, 0, column),
                             narrow(Element::kType, run_of_sums(sums, i, half)),
-                            job.rank - i * kOrderedRows);
+                            job.rank - first_rank_row() - i * kOrderedRows);
         }
         const df_tensor inject =
             df_tensor_at(row, 0, partials.inject_column + tile::column_of_quarter(0));
-        *reinterpret_cast<uint32_t *>(inject.data) = Element::pack(inject_sums.pair[half]);
-        if (!Source::kIsXn && tile::lane_index() % 4 == 0) {
+        store_bits_if(blockIdx.z == 0, inject.data, 4, Element::pack(inject_sums.pair[half]));
+        if (!Source::kIsXn && blockIdx.z == 0 && tile::lane_index() % 4 == 0) {
             const int split = static_cast<int>(blockIdx.x);
             const int stream_start = split % job.streams * most_stream_splits(job);
             partials.squares[token * kMostSplits + stream_start + split / job.streams] = total;
@@ -263,7 +268,7 @@ DF_KERNEL_FN void fill_weights(Ring<kHopper> &ring, const df_residual_job &job,
             ring.copy_row(norm_rows[ring.filling_stage()],
                           df_tensor_at(known_as<DF_TYPE_BF16>(job.norm), 0, channel).data);
         }
-        ring.template copy<kWideRank>(0, sources.down, 0, channel);
+        ring.template copy<kWideRank>(0, sources.down, first_rank_row(), channel);
         ring.template copy<kInjectRows>(kPanels, sources.inject, 0, channel);
     }
     ring.end_fill();
@@ -317,7 +322,8 @@ DF_KERNEL_FN void prefetch_first_inputs(const df_residual_job &job, int first_to
     }
 }
 
-// Block (x, y) takes split x of the channels, which lies within one stream, for token tile y.
+// Block (x, y, z) takes split x of the channels, which lies within one stream, for token tile y and
+// part z of the rank.
 template <class Source, bool kHopper>
 DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &partials,
                                const Sources &sources) {
@@ -344,7 +350,8 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
             inputs.fill(input_stage, input_column);
         }
         if (weight_column < share.end) {
-            fill_weights<Source>(ring, job, sources, norm_rows, stream * job.width + weight_column);
+            fill_weights<Source>(ring, job, sources, norm_rows,
+                                 stream * padded_width(job) + weight_column);
         }
     };
     if (kHopper && !Source::kIsXn) {
@@ -402,7 +409,11 @@ __global__ __launch_bounds__(kWideThreads,
     }
 }
 
-Kernel kernels[2][3] = DF_WIDE_KERNELS("residual_wide_down", down_kernel, kSharedBytes);
+template <class Source, bool kHopper> Kernel kernel_of(const char *name) noexcept {
+    return {name, down_kernel<Source, kHopper>, kSharedBytes<kHopper>};
+}
+
+Kernel kernels[2][3] = DF_WIDE_KERNELS("residual_wide_down", kernel_of);
 
 df_status encode_maps(const df_residual_job &job, Sources &sources) {
     DF_TRY(sources.down.encode(kWideRank));
@@ -428,7 +439,7 @@ df_status encode_maps(const df_residual_job &job, Sources &sources) {
 df_status launch_wide_down(const df_context *context, const df_residual_job &job,
                            Partials &partials) {
     const bool hopper = uses_hopper_kernels(context);
-    const int channels = job.streams * job.width;
+    const int channels = job.streams * padded_width(job);
     // Without inject_weight, its place is taken by rows whose sums nobody reads.
     Sources sources = {
         {{}, job.down, job.rank, channels},
@@ -438,19 +449,21 @@ df_status launch_wide_down(const df_context *context, const df_residual_job &job
     }
     const TokenTiles tiles = wide_tiles(context, job);
     const bool is_one_half_tile = tiles.count == 1 && tiles.threads < kWideThreads;
+    const int rank_parts = df_ceil_div(job.rank, kWideRank);
     // More splits would cost the hidden kernel more than they save here.
-    const int most_splits = df_min(tiles.most_shares(), is_one_half_tile ? 56 : 32);
-    partials.splits_a_stream = fewest_shares(
-        job.width / kPanel, df_min(most_splits / job.streams, most_stream_splits(job)));
+    const int most_splits = df_min(tiles.most_shares() / rank_parts, is_one_half_tile ? 56 : 32);
+    partials.splits_a_stream =
+        fewest_shares(panels_of(job), df_min(most_splits / job.streams, most_stream_splits(job)));
     partials.splits = job.streams * partials.splits_a_stream;
-    Geometry geometry =
-        tiles.geometry(partials.splits, hopper ? kSharedBytes<true> : kSharedBytes<false>);
-    if (is_one_half_tile && may_start_early(context)) {
+    Kernel &kernel = kernels[hopper][source_index(job)];
+    Geometry geometry = tiles.geometry(partials.splits, kernel.typical_shared_bytes());
+    geometry.grid.z = rank_parts;
+    if (is_one_half_tile && rank_parts == 1 && may_start_early(context)) {
         constexpr int kSpareBlocks = 8;
         sources.foresight = Foresight(job, kSpareBlocks, true);
         geometry.grid.x += kSpareBlocks;
     }
-    return kernels[hopper][source_index(job)].launch(context, geometry, job, partials, sources);
+    return kernel.launch(context, geometry, job, partials, sources);
 }
 
 } // namespace df::residual

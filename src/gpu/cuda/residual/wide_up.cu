@@ -5,11 +5,26 @@ namespace df::residual {
 namespace {
 
 constexpr int64_t kElementBytes = 2;
-constexpr int kStageBytes = kPanels * kPanelBytes;
 template <bool kHopper> constexpr int kStages = kHopper ? 4 : 2;
-template <bool kHopper>
-constexpr int kSharedBytes = kAlignmentBytes<kHopper> + kStages<kHopper> *kStageBytes;
-template <bool kHopper> using Ring = WeightRing<kHopper, kStages<kHopper>, kStageBytes>;
+
+// A step is 64 rows of weights. A stage holds kSteps of them, kDepth deep.
+
+// Warps hold all their hidden values.
+struct Shallow {
+    static constexpr int kSteps = 1, kDepth = kWideRank;
+};
+
+// For a larger rank they hold the gates of several steps, and read the hidden values for each lot.
+struct Deep {
+    static constexpr int kSteps = 4, kDepth = kPanel;
+};
+
+template <class Stage>
+constexpr int kStageBytes = Stage::kSteps *Stage::kDepth / kPanel *kPanelBytes;
+template <class Stage, bool kHopper>
+constexpr int kSharedBytes = kAlignmentBytes<kHopper> + kStages<kHopper> *kStageBytes<Stage>;
+template <class Stage, bool kHopper>
+using Ring = WeightRing<kHopper, kStages<kHopper>, kStageBytes<Stage>>;
 
 // Steps go through the streams of one panel of columns, then to the next panel.
 struct Step {
@@ -21,7 +36,7 @@ struct Step {
         column += wraps ? kPanel : 0;
     }
     DF_KERNEL_FN int channel(const df_residual_job &job) const {
-        return stream * job.width + column;
+        return stream * padded_width(job) + column;
     }
     DF_KERNEL_FN int64_t offset(const df_residual_job &job) const {
         return stream * job.stream_bytes + column * kElementBytes;
@@ -50,7 +65,8 @@ template <class Source> struct Weighted {
     }
 };
 
-// Loads what makes xn, a step ahead of its use.
+// Loads what makes xn, a step ahead of its use. A padded panel reads on in the workspace, for
+// columns that are not stored.
 template <class Source> class Input {
   public:
     DF_KERNEL_FN Input(const df_residual_job &job, const Partials &partials, int first_token)
@@ -112,149 +128,260 @@ template <class Source> class Input {
     float scales_[2];
 };
 
-// The warp's hidden values, from this lane's first fragment on. Past the rank they are zeros.
-DF_KERNEL_FN void load_hidden(const Words *first, int rank,
-                              Fragment (&fragments)[kPanels * kSlices]) {
+// The warp's hidden values, from this lane's `first` fragment on. Past `depth` they are zeros.
+template <int kCount>
+DF_KERNEL_FN void load_hidden(const Words *first, int depth, Fragment (&fragments)[kCount]) {
     DF_UNROLL
-    for (int i = 0; i < kPanels * kSlices; i++) {
-        const Words words = i * tile::kBlock < rank ? first[offset32(i, 32)] : Words{};
+    for (int i = 0; i < kCount; i++) {
+        const Words words = i * tile::kBlock < depth ? first[offset32(i, 32)] : Words{};
         memcpy(&fragments[i], &words, sizeof words);
     }
 }
 
-template <bool kAligned>
-DF_KERNEL_FN void store_mixed(df_tensor corner, int tokens, const Run (&mixed)[2][2]) {
-    DF_UNROLL
-    for (int i = 0; i < 4; i++) {
-        const int token = i / 2 * 8;
-        const int column = i % 2 * kOrderedRows;
-        store_run<kAligned>(df_tensor_at(corner, token, column),
-                            narrow(corner.type, mixed[i / 2][i % 2]), token < tokens ? DF_RUN : 0);
+// Adds steps to the mean, and stores it after each last stream. With `is_plain`, mixed has aligned
+// rows of the operands' type.
+template <class Source> class Mean {
+  public:
+    DF_KERNEL_FN Mean(const df_residual_job &job, int first_token, bool is_plain)
+        : job_(job), token_(first_token + tile::row_of_quarter(0)), is_plain_(is_plain) {
+        corner_ = df_tensor_at(job.mixed, token_, own_column());
+        corner_.data = kept(corner_.data);
     }
-}
 
-template <bool kHopper>
-DF_KERNEL_FN void fill_weights(Ring<kHopper> &ring, const WeightSource &up, int channel) {
-    if (ring.begin_fill(kStageBytes)) {
+    DF_KERNEL_FN void add(const Weighted<Source> &xn, const Sums *half_gates, Step step) {
+        xn.add_gated(half_gates, sums_);
+        if (step.stream + 1 < job_.streams) {
+            return;
+        }
+        const df_tensor at = df_tensor_at(corner_, 0, step.column);
+        const int columns = job_.width - step.column - own_column();
+        if (DF_RARELY(!is_plain_)) {
+            store<false>(at, columns);
+        } else {
+            store<true>(known_as<Source::Element::kType>(at), columns);
+        }
+        memset(sums_, 0, sizeof sums_);
+    }
+
+  private:
+    static DF_KERNEL_FN int own_column() { return tile::lane_index() % 4 * DF_RUN; }
+
+    template <bool kIsPlain> DF_KERNEL_FN void store(df_tensor corner, int columns) const {
         DF_UNROLL
-        for (int panel = 0; panel < kPanels; panel++) {
-            ring.template copy<kPanel>(panel, up, channel, panel * kPanel);
+        for (int i = 0; i < 4; i++) {
+            const int token = i / 2 * 8;
+            const int column = i % 2 * kOrderedRows;
+            const df_tensor at = df_tensor_at(corner, token, column);
+            const StoredRun run = narrow(at.type, sums_[i / 2][i % 2]);
+            const bool exists = token < job_.tokens - token_ && column < columns;
+            if (!kIsPlain && !is_aligned_run(at, DF_RUN)) {
+                store_elements<1>(at, run, exists ? DF_RUN : 0);
+                continue;
+            }
+            // As store_run<true>, whose stores the compiler would cut into words here.
+            DF_UNROLL
+            for (int part = 0; part < 2; part++) {
+                const uint32_t(&words)[4] = run.part[part].word;
+                if (exists && (part == 0 || at.type == DF_TYPE_F32)) {
+                    __stwb(reinterpret_cast<uint4 *>(at.data) + part,
+                           {words[0], words[1], words[2], words[3]});
+                }
+            }
         }
     }
-    ring.end_fill();
-}
 
-// Block (x, y) takes share x of the columns, in all streams, for token tile y. With
-// `mixed_is_plain`, mixed has aligned rows of the operands' type.
-template <class Source, bool kHopper>
+    const df_residual_job &job_;
+    df_tensor corner_;
+    int token_;
+    bool is_plain_;
+    Run sums_[2][2] = {};
+};
+
+// The weights of a block's steps, on their way through the ring to the tensor cores.
+template <class Source, class Stage, bool kHopper> class Weights {
+  public:
+    using Barriers = typename Ring<Stage, kHopper>::Barriers;
+
+    DF_KERNEL_FN Weights(const df_residual_job &job, const WeightSource &up,
+                         const Input<Source> &input, Share share, uint32_t stages,
+                         Barriers &barriers, int warp)
+        : job_(job), up_(up), input_(input), ring_(stages, barriers, warp),
+          turns_(warp), filling_{share.start, 0}, end_(share.end) {
+        DF_NO_UNROLL
+        for (int i = 0; i < kStages<kHopper> - 1; i++) {
+            fill();
+        }
+    }
+
+    // By the next stage. Deep stages add to the gates, and shallow ones set them.
+    DF_KERNEL_FN void multiply(Sums (&gates)[Stage::kSteps * kSlices],
+                               Fragment (&hidden)[Stage::kDepth / tile::kBlock], bool is_last) {
+        using Engine = typename Ring<Stage, kHopper>::Engine;
+        using View = tile::PanelColumns<Stage::kSteps * kPanel>;
+        constexpr int kBlocks = kIsDeep ? 2 * kSlices : kSlices;
+        const uint32_t stage = ring_.acquire();
+        if (!kHopper) {
+            fill();
+        }
+        turns_.take();
+        Engine::begin(gates, hidden);
+        DF_UNROLL
+        for (int slice = 0; slice < Stage::kDepth / tile::kBlock; slice++) {
+            DF_UNROLL
+            for (int block = 0; block < Stage::kSteps * kSlices; block += kBlocks) {
+                Engine::template multiply<typename Source::Element, kBlocks>(
+                    gates + block, hidden[slice], View{stage, slice, block * tile::kBlock},
+                    kIsDeep || slice > 0);
+            }
+        }
+        Engine::commit();
+        turns_.pass(is_last);
+        if (kHopper) {
+            fill();
+        }
+        Engine::finish(gates, hidden);
+        ring_.release();
+    }
+
+  private:
+    static constexpr bool kIsDeep = std::is_same_v<Stage, Deep>;
+
+    // The last stages may hold steps of another block, whose gates are not used.
+    DF_KERNEL_FN void fill() {
+        if (filling_.column >= end_) {
+            return;
+        }
+        if (ring_.begin_fill(kStageBytes<Stage>)) {
+            Step step = filling_;
+            DF_UNROLL
+            for (int panel = 0; panel < kStageBytes<Stage> / kPanelBytes; panel++) {
+                ring_.template copy<kPanel>(panel, up_, step.channel(job_),
+                                            kIsDeep ? depth_ : panel * kPanel);
+                if (kIsDeep) {
+                    step.advance(job_);
+                }
+            }
+        }
+        ring_.end_fill();
+        depth_ = kIsDeep && depth_ + kPanel < job_.rank ? depth_ + kPanel : 0;
+        DF_UNROLL
+        for (int i = 0; i < Stage::kSteps && depth_ == 0 && filling_.column < end_; i++) {
+            input_.prefetch_step(filling_);
+            filling_.advance(job_);
+        }
+    }
+
+    const df_residual_job &job_;
+    const WeightSource &up_;
+    const Input<Source> &input_;
+    Ring<Stage, kHopper> ring_;
+    Turns<kHopper> turns_;
+    Step filling_;
+    int end_, depth_ = 0;
+};
+
+// Block (x, y) takes share x of the columns, in all streams, for token tile y.
+template <class Source, class Stage, bool kHopper>
 DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partials,
                              const WeightSource &up, df_tensor hidden, bool mixed_is_plain) {
-    using Element = typename Source::Element;
-    using Engine = typename Ring<kHopper>::Engine;
     extern __shared__ __align__(128) Words memory[];
-    __shared__ typename Ring<kHopper>::Barriers barriers;
+    __shared__ typename Ring<Stage, kHopper>::Barriers barriers;
     const int warp = warp_index();
     if (kHopper && threadIdx.x == 0) {
         prefetch_map(up.map);
     }
-    Ring<kHopper> ring(panels_in<kHopper>(memory), barriers, warp);
-    const Turns<kHopper> turns(warp);
     const Share share(job, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
     Input<Source> input(job, partials, first_token_of(warp));
-    Step filling = {share.start, 0};
-    Step step = filling;
-    const auto fill = [&] {
-        if (filling.column < share.end) {
-            fill_weights(ring, up, filling.channel(job));
-            input.prefetch_step(filling);
-            filling.advance(job);
-        }
-    };
-    DF_NO_UNROLL
-    for (int i = 0; i < kStages<kHopper> - 1; i++) {
-        fill();
-    }
-    const int own_token = first_token_of(warp) + tile::row_of_quarter(0);
-    const int own_column = tile::lane_index() % 4 * DF_RUN;
-    df_tensor corner = df_tensor_at(job.mixed, own_token, own_column);
-    corner.data = kept(corner.data);
+    Weights<Source, Stage, kHopper> weights(job, up, input, share, panels_in<kHopper>(memory),
+                                            barriers, warp);
+    Mean<Source> mean(job, first_token_of(warp), mixed_is_plain);
     const Words *own_hidden =
         kept(hidden_fragments(job, hidden, df_min(first_token_of(warp), job.tokens - 1)) +
              tile::lane_index());
     wait_after_setup();
 
-    Fragment fragments[kPanels * kSlices];
+    Fragment fragments[Stage::kDepth / tile::kBlock];
     load_hidden(own_hidden, job.rank, fragments);
-    input.load(step);
-    Run mixed[2][2] = {};
-    DF_NO_UNROLL
-    while (step.column < share.end) {
+    Step next = {share.start, 0};
+    input.load(next);
+    const auto take_input = [&] {
         const Weighted<Source> xn = input.take();
-        const int column = step.column;
-        step.advance(job);
-        if (step.column < share.end) {
-            input.load(step);
+        next.advance(job);
+        if (next.column < share.end) {
+            input.load(next);
         }
-        const uint32_t stage = ring.acquire();
-        if (!kHopper) {
-            fill();
-        }
-        Sums gates[kSlices];
-        turns.take();
-        Engine::begin(gates, fragments);
-        DF_UNROLL
-        for (int slice = 0; slice < kPanels * kSlices; slice++) {
-            Engine::template multiply<Element, kSlices>(
-                gates, fragments[slice], tile::PanelColumns<kPanel>{stage, slice}, slice > 0);
-        }
-        Engine::commit();
-        turns.pass(step.column >= share.end);
-        if (kHopper) {
-            fill();
-        }
-        Engine::finish(gates);
-        ring.release();
-        xn.add_gated(gates, mixed);
-        if (step.stream == 0) {
-            const df_tensor at = df_tensor_at(corner, 0, column);
-            if (DF_RARELY(!mixed_is_plain)) {
-                store_mixed<false>(at, job.tokens - own_token, mixed);
-            } else {
-                store_mixed<true>(known_as<Element::kType>(at), job.tokens - own_token, mixed);
+        return xn;
+    };
+    DF_NO_UNROLL
+    while (next.column < share.end) {
+        if constexpr (std::is_same_v<Stage, Shallow>) {
+            const Step step = next;
+            const Weighted<Source> xn = take_input();
+            Sums gates[kSlices];
+            weights.multiply(gates, fragments, next.column >= share.end);
+            mean.add(xn, gates, step);
+        } else {
+            const int steps = (share.end - next.column) / kPanel * job.streams - next.stream;
+            Sums gates[Deep::kSteps * kSlices] = {};
+            int depth = 0;
+            DF_NO_UNROLL
+            do {
+                Fragment panel[kSlices];
+                memcpy(panel, fragments, sizeof panel);
+                depth = depth + kPanel < job.rank ? depth + kPanel : 0;
+                load_hidden(own_hidden + offset32(depth / tile::kBlock, 32), job.rank - depth,
+                            fragments);
+                weights.multiply(gates, panel, depth == 0 && steps <= Deep::kSteps);
+            } while (depth > 0);
+            DF_NO_UNROLL
+            for (int i = 0; i < df_min(steps, Deep::kSteps); i++) {
+                const Step step = next;
+                mean.add(take_input(), gates, step);
+                DF_UNROLL
+                for (int block = 0; block < (Deep::kSteps - 1) * kSlices; block++) {
+                    gates[block] = gates[block + kSlices];
+                }
             }
-            memset(mixed, 0, sizeof mixed);
         }
     }
 }
 
-template <class Source, bool kHopper>
+template <class Source, class Stage, bool kHopper>
 __global__ __launch_bounds__(kWideThreads,
                              1) void up_kernel(const __grid_constant__ df_residual_job job,
                                                const __grid_constant__ Partials partials,
                                                const __grid_constant__ WeightSource up,
                                                const df_tensor hidden, const bool mixed_is_plain) {
     if constexpr (!kHopper || DF_HAS_WGMMA) {
-        up_product<Source, kHopper>(job, partials, up, hidden, mixed_is_plain);
+        up_product<Source, Stage, kHopper>(job, partials, up, hidden, mixed_is_plain);
     }
 }
 
-Kernel kernels[2][3] = DF_WIDE_KERNELS("residual_wide_up", up_kernel, kSharedBytes);
+template <class Stage> struct UpKernels {
+    template <class Source, bool kHopper> static Kernel of(const char *name) noexcept {
+        return {name, up_kernel<Source, Stage, kHopper>, kSharedBytes<Stage, kHopper>};
+    }
+};
+
+// [Deep]
+Kernel kernels[2][2][3] = {DF_WIDE_KERNELS("residual_wide_up", UpKernels<Shallow>::of),
+                           DF_WIDE_KERNELS("residual_deep_up", UpKernels<Deep>::of)};
 
 } // namespace
 
 df_status launch_wide_up(const df_context *context, const df_residual_job &job,
                          const Partials &partials, const df_tensor &hidden) {
     const bool hopper = uses_hopper_kernels(context);
-    WeightSource up = {{}, job.up, job.streams * job.width, job.rank};
+    WeightSource up = {{}, job.up, job.streams * padded_width(job), job.rank};
     if (hopper) {
         DF_TRY(up.encode(kPanel));
     }
+    Kernel &kernel = kernels[job.rank > kWideRank][hopper][source_index(job)];
     const TokenTiles tiles = wide_tiles(context, job);
-    const Geometry geometry = tiles.geometry(fewest_shares(job.width / kPanel, tiles.most_shares()),
-                                             hopper ? kSharedBytes<true> : kSharedBytes<false>);
+    const Geometry geometry = tiles.geometry(fewest_shares(panels_of(job), tiles.most_shares()),
+                                             kernel.typical_shared_bytes());
     const bool mixed_is_plain = job.mixed.type == hidden.type && df_has_aligned_rows(job.mixed);
-    return kernels[hopper][source_index(job)].launch(context, geometry, job, partials, up, hidden,
-                                                     mixed_is_plain);
+    return kernel.launch(context, geometry, job, partials, up, hidden, mixed_is_plain);
 }
 
 } // namespace df::residual
