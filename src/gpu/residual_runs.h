@@ -78,6 +78,7 @@ template <bool kAligned> DF_KERNEL_FN StoredRun load_run(df_tensor at, int count
     StoredRun run = {};
     if (kAligned ? count > 0 : is_aligned_run(at, count)) {
         DF_GLOBAL const Words *words = reinterpret_cast<DF_GLOBAL const Words *>(at.data);
+        // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): an absent row has no columns
         run.part[0] = words[0];
         if (at.type == DF_TYPE_F32) {
             run.part[1] = words[1];

@@ -17,7 +17,7 @@ constexpr int64_t round_up(int64_t count, int64_t unit) { return (count + unit -
 // Where the workspace's arrays start, for any types and any kind of kernels.
 struct Layout {
     int64_t xn_columns, hidden_columns, inject_column, partial_columns;
-    int64_t hidden, sums, squares, scales, weights, end;
+    int64_t hidden, sums, scales, weights, end;
 
     explicit Layout(const df_residual_job &job)
         : xn_columns(round_up(int64_t{job.streams} * job.width, DF_RUN)),
@@ -37,9 +37,8 @@ struct Layout {
             std::max(tiled_tokens, block_rows / df_ceil_div(job.rank + DF_RUN, kTiledRows));
         hidden = after(0, std::max(2 * tokens, 4 * tiled_tokens) * xn_columns);
         sums = after(hidden, 4 * tokens * padded_rank(job));
-        squares =
+        scales =
             after(sums, std::max({2 * wide_rows, 4 * tiled_rows, 4 * thin_rows}) * partial_columns);
-        scales = after(squares, 4 * tokens * kMostSplits);
         weights = after(scales, 4 * tokens * job.streams);
         end = after(weights, fits_thin_kernels(job, DF_TYPE_BF16) ? 0 : repacked_bytes(job));
     }
@@ -110,7 +109,6 @@ df_status mix_wide(const df_context *context, df_residual_job job, const Layout 
         job.inject.data = nullptr;
     }
     if (reads_streams) {
-        partials.squares = reinterpret_cast<float *>(workspace + layout.squares);
         partials.scales = reinterpret_cast<float *>(workspace + layout.scales);
     } else {
         job.r = job.xn;

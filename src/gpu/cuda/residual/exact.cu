@@ -80,9 +80,7 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kHasExperts ? 1 : 2) void brie
     prefetch_if_given(job.block, place.x, column);
     prefetch_if_given(job.shared, place.x, column);
     prefetch_if_given(job.shared_gate, place.x, 0);
-    if (job.xn.data) {
-        prefetch(df_tensor_at(job.norm, 0, place.y * job.width + column).data);
-    }
+    prefetch_if_given(job.norm, 0, place.y * job.width + column);
     if (kHasExperts) {
         prefetch_if_given(job.expert_weights, place.x, 0);
         prefetch(job.expert_rows + int64_t{place.x} * job.top_k);

@@ -11,24 +11,81 @@ constexpr int kTeams = kMostSplits / kTeamSplits;
 constexpr int kThreads = kTeams * kTeamLanes;
 static_assert(kTeamLanes * DF_RUN == kMostSplits, "a team has a token's squares, a run a lane");
 
-// The norm's scale for the stream of this lane, which has `count` of its splits' squares.
-DF_KERNEL_FN float scale_of_stream(const df_residual_job &job, Run squares, int count, int lanes) {
-    float total = 0.0F;
-    DF_UNROLL
-    for (int i = 0; i < DF_RUN; i++) {
-        total += i < count ? squares.value[i] : 0.0F;
+// The norm's scales of a team's token. Each stream has an equal share of the lanes.
+class Scales {
+  public:
+    DF_KERNEL_FN Scales(const df_residual_job &job, const Partials &partials, int token,
+                        int first_split)
+        : job_(job), lanes_(most_stream_splits(job) / DF_RUN) {
+        const int lane = static_cast<int>(threadIdx.x % kTeamLanes);
+        const int stream = lane / lanes_;
+        const int first = lane % lanes_ * DF_RUN;
+        const bool exists = token < job.tokens && stream < job.streams;
+        count_ = kept(exists ? partials.splits_a_stream - first : 0);
+        step_ = job.streams * partials.split_bytes;
+        squares_ = kept(df_tensor_at(partials.sums, token, partials.inject_column + DF_RUN).data +
+                        stream * partials.split_bytes + first * step_);
+        is_stored_ = kept(exists && blockIdx.y == 0 && first_split + first == 0);
+        stored_ = kept(partials.scales + offset32(token, job.streams) + stream);
+        int source = first_split % job.streams;
+        DF_UNROLL
+        for (int i = 0; i < kTeamSplits; i++) {
+            sources_ |= source * lanes_ << 4 * i;
+            source = source + 1 == job.streams ? 0 : source + 1;
+        }
+        sources_ = static_cast<uint32_t>(kept(static_cast<int>(sources_)));
     }
-    DF_UNROLL
-    for (int mask = 1; mask < kTeamLanes; mask *= 2) {
-        const float other = shuffle_xor(total, mask);
-        total += mask < lanes ? other : 0.0F;
+
+    DF_KERNEL_FN void load() {
+        uint32_t squares[DF_RUN] = {};
+        DF_UNROLL
+        for (int i = 0; i < DF_RUN; i++, squares_ += step_) {
+            load_bits_if(i < count_, squares_, sizeof(float), squares[i]);
+        }
+        warp_barrier(); // keeps all loads ahead of the first sum
+        float total = 0.0F;
+        DF_UNROLL
+        for (const uint32_t bits : squares) {
+            total += f32_from_bits(bits);
+        }
+        DF_UNROLL
+        for (int mask = 1; mask < kTeamLanes; mask *= 2) {
+            const float other = shuffle_xor(total, mask);
+            total += mask < lanes_ ? other : 0.0F;
+        }
+        scale_ = rsqrtf(f32_fma(total, job_.inverse_width, job_.norm_eps));
+        store_global_if(is_stored_, stored_, scale_);
     }
-    return rsqrtf(f32_fma(total, job.inverse_width, job.norm_eps));
+
+    // Of the team's split number `index`.
+    DF_KERNEL_FN float of_split(int index) const {
+        return __shfl_sync(~0U, scale_, static_cast<int>(sources_ >> 4 * index), kTeamLanes);
+    }
+
+  private:
+    const df_residual_job &job_;
+    const char *squares_;
+    float *stored_;
+    int64_t step_;
+    int lanes_, count_, is_stored_;
+    uint32_t sources_ = 0; // a lane for each split, in 4 bits
+    float scale_;
+};
+
+// For the sums of xn.
+struct NoScales {
+    template <class... Arguments> DF_KERNEL_FN explicit NoScales(const Arguments &.../*unused*/) {}
+    static DF_KERNEL_FN void load() {}
+    static DF_KERNEL_FN float of_split(int /*index*/) { return 1.0F; }
+};
+
+// Where a run of hidden values starts among the fragments. Its pairs go to adjacent lanes.
+DF_KERNEL_FN char *place_in_fragments(Words *fragments, int token, int column) {
+    Words *lanes = fragments + offset32(column / tile::kBlock, 32) + offset32(token % 8, 4);
+    return reinterpret_cast<char *>(&lanes->word[column / DF_RUN % 2 * 2 + token / 8 % 2]);
 }
 
-template <int kType>
-DF_KERNEL_FN void store_as_fragments(Words *fragments, int token, int column, Run hidden) {
-    Words *lanes = fragments + offset32(column / tile::kBlock, 32) + offset32(token % 8, 4);
+template <int kType> DF_KERNEL_FN void store_as_fragments(char *place, Run hidden) {
     DF_UNROLL
     for (float &value : hidden.value) {
         value *= 0.5F;
@@ -36,7 +93,7 @@ DF_KERNEL_FN void store_as_fragments(Words *fragments, int token, int column, Ru
     const Words pairs = narrow(kType, hidden).part[0];
     DF_UNROLL
     for (int i = 0; i < 4; i++) {
-        lanes[i].word[column / DF_RUN % 2 * 2 + token / 8 % 2] = pairs.word[i];
+        *reinterpret_cast<uint32_t *>(place + i * sizeof(Words)) = pairs.word[i];
     }
 }
 
@@ -47,6 +104,7 @@ DF_KERNEL_FN Run sum_over_teams(Run sum, int teams, bool is_first) {
     sums[0][threadIdx.x] = own.part[0];
     sums[1][threadIdx.x] = own.part[1];
     block_barrier();
+    DF_NO_UNROLL
     for (int i = 1; is_first && i < teams; i++) {
         const uint32_t other = threadIdx.x + i * kTeamLanes;
         sum = fold_run(sum, 1.0F, widen(DF_TYPE_F32, {{sums[0][other], sums[1][other]}}));
@@ -56,7 +114,7 @@ DF_KERNEL_FN Run sum_over_teams(Run sum, int teams, bool is_first) {
 
 // Block (x, y) takes lot y of 16 runs. Each of its tokens has `teams` teams, which share the
 // splits.
-template <int kType>
+template <int kType, class Factors>
 __global__ __launch_bounds__(kThreads, kType == DF_TYPE_F32 ? 2 : 4) void hidden_kernel(
     const __grid_constant__ df_residual_job job, const __grid_constant__ Partials partials,
     const df_tensor hidden, const int teams) {
@@ -71,42 +129,27 @@ __global__ __launch_bounds__(kThreads, kType == DF_TYPE_F32 ? 2 : 4) void hidden
     const int splits = kept(exists ? partials.splits - first : 0);
     char *run =
         kept(df_tensor_at(partials.sums, token, column).data + first * partials.split_bytes);
-    const bool scaled = kType == DF_TYPE_BF16 && partials.squares;
-    const int stream_lanes = most_stream_splits(job) / DF_RUN;
-    const int own_stream = lane / stream_lanes;
-    const bool has_squares = scaled && token < job.tokens && own_stream < job.streams;
-    const int own_squares =
-        kept(has_squares ? partials.splits_a_stream - lane % stream_lanes * DF_RUN : 0);
-    const bool stores_scale = has_squares && blockIdx.y == 0 && first + lane % stream_lanes == 0;
-    const int first_square = token * kMostSplits + lane * DF_RUN;
-    const df_tensor squares_at = {
-        kept(reinterpret_cast<char *>(scaled ? partials.squares + first_square : nullptr))};
-    int stream = kept(first % job.streams);
+    char *to = kept(kType == DF_TYPE_F32
+                        ? df_tensor_at(hidden, token, column).data
+                        : place_in_fragments(hidden_fragments(job, hidden, token), token, column));
+    Factors scales(job, partials, token, first);
     wait_after_setup();
 
-    const StoredRun squares = load_run<true>(known_as<DF_TYPE_F32>(squares_at), own_squares);
     StoredRun runs[kTeamSplits];
     DF_UNROLL
     for (int i = 0; i < kTeamSplits; i++, run += partials.split_bytes) {
         runs[i] = load_run<true>(known_as<kType>({run}), splits - i);
     }
-    const float scale =
-        scaled ? scale_of_stream(job, widen(DF_TYPE_F32, squares), own_squares, stream_lanes)
-               : 1.0F;
-    if (stores_scale) {
-        partials.scales[token * job.streams + own_stream] = scale;
-    }
+    scales.load();
     Run down = {};
     DF_UNROLL
-    for (const StoredRun &stored : runs) {
-        const int source = team % 2 * kTeamLanes + stream * stream_lanes;
-        const float factor = kType == DF_TYPE_BF16 ? shuffle_from(scale, source) : 1.0F;
-        const Run term = widen(kType, stored);
+    for (int i = 0; i < kTeamSplits; i++) {
+        const float factor = scales.of_split(i);
+        const Run term = widen(kType, runs[i]);
         DF_UNROLL
         for (int j = 0; j < DF_RUN; j++) {
             down.value[j] = f32_fma(factor, term.value[j], down.value[j]);
         }
-        stream = stream + 1 == job.streams ? 0 : stream + 1;
     }
     if (teams > 1) {
         down = sum_over_teams(down, teams, first == 0);
@@ -115,20 +158,20 @@ __global__ __launch_bounds__(kThreads, kType == DF_TYPE_F32 ? 2 : 4) void hidden
         return;
     }
     if (column < job.rank && kType == DF_TYPE_F32) {
-        store_run<true>(df_tensor_at(hidden, token, column),
+        store_run<true>({to, 0, 0, hidden.type},
                         narrow(hidden.type, activate(down, job.inverse_streams)));
     } else if (column < job.rank) {
-        store_as_fragments<kType>(hidden_fragments(job, hidden, token), token, column,
-                                  activate(down, job.inverse_streams));
+        store_as_fragments<kType>(to, activate(down, job.inverse_streams));
     } else if (column == partials.inject_column && job.inject_weight.data) {
         store_next_inject(job, token, down);
     }
 }
 
 // By the type of the partial sums.
-Kernel kernels[] = {{"residual_hidden_f32", hidden_kernel<DF_TYPE_F32>},
-                    {"residual_hidden_bf16", hidden_kernel<DF_TYPE_BF16>},
-                    {"residual_hidden_f16", hidden_kernel<DF_TYPE_F16>}};
+Kernel kernels[] = {{"residual_hidden_f32", hidden_kernel<DF_TYPE_F32, NoScales>},
+                    {"residual_hidden_bf16", hidden_kernel<DF_TYPE_BF16, NoScales>},
+                    {"residual_hidden_f16", hidden_kernel<DF_TYPE_F16, NoScales>}};
+Kernel scaling_kernel("residual_hidden_streams", hidden_kernel<DF_TYPE_BF16, Scales>);
 
 } // namespace
 
@@ -140,8 +183,9 @@ df_status launch_hidden(const df_context *context, const df_residual_job &job,
     const int teams = needed + tokens * needed % 2;
     const dim3 grid(df_ceil_div(job.tokens, tokens),
                     df_ceil_div(partials.inject_column + DF_RUN, kTeamLanes * DF_RUN));
-    return kernels[partials.sums.type].launch(context, {grid, tokens * teams * kTeamLanes}, job,
-                                              partials, hidden, teams);
+    Kernel &kernel = partials.scales ? scaling_kernel : kernels[partials.sums.type];
+    return kernel.launch(context, {grid, tokens * teams * kTeamLanes}, job, partials, hidden,
+                         teams);
 }
 
 } // namespace df::residual

@@ -16,7 +16,8 @@
 
 namespace df::residual {
 
-// Each split has a row a token: the rank's columns, then next_inject's from inject_column on.
+// Each split has a row a token: the rank's columns, then a run for next_inject from inject_column
+// on. If down read R itself, the next run starts with the split's sum of squares, in f32.
 struct Partials {
     df_tensor sums; // split 0
     int64_t split_bytes;
@@ -24,7 +25,6 @@ struct Partials {
     int inject_column;
     // Only if down read R itself, which needs each stream's scale after the product:
     int splits_a_stream; // split i lies in stream i % n
-    float *squares;      // [token][kMostSplits], in which a stream has most_stream_splits
     float *scales;       // [token][stream], left by hidden
 };
 

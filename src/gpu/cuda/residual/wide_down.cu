@@ -249,11 +249,8 @@ DF_KERNEL_FN void store_partials(const df_residual_job &job, const Partials &par
         const df_tensor inject =
             df_tensor_at(row, 0, partials.inject_column + tile::column_of_quarter(0));
         store_bits_if(blockIdx.z == 0, inject.data, 4, Element::pack(inject_sums.pair[half]));
-        if (!Source::kIsXn && blockIdx.z == 0 && tile::lane_index() % 4 == 0) {
-            const int split = static_cast<int>(blockIdx.x);
-            const int stream_start = split % job.streams * most_stream_splits(job);
-            partials.squares[token * kMostSplits + stream_start + split / job.streams] = total;
-        }
+        // This also fills the sector, whose reader would otherwise wait for the rest from memory.
+        store_bits_if(blockIdx.z == 0, inject.data + sizeof(Words), 4, f32_bits(total));
     }
 }
 
