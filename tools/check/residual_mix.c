@@ -179,7 +179,7 @@ static const ResidualTypes type_sets[] = {{DF_BF16, DF_BF16, DF_BF16},
 static void check_small_shapes(Check *check) {
     static const ResidualShape shapes[] = {{4, 192, 320}, {1, 64, 32}, {8, 128, 96},
                                            {3, 77, 5},    {5, 40, 24}, {2, 24, DF_MAX_RANK}};
-    static const int32_t lengths[] = {3, 8, 9, 33, 130, 19, 200};
+    static const int32_t lengths[] = {3, 8, 9, 33, 130, 27, 19, 200};
     /* The last two differ from the others only on a GPU. */
     int32_t count = (COUNT(lengths) - (check->device->is_gpu ? 0 : 2)) * COUNT(type_sets);
     Random *random = &check->random;
