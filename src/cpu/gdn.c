@@ -6,7 +6,7 @@
 #include "error.h"
 #include "gdn_device.h"
 
-enum { CACHE_LINE = 64, PRE_ROWS = 128, POST_HEADS = 8, SLOT_PIECE_WORDS = 1 << 18 };
+enum { PRE_ROWS = 128, POST_HEADS = 8, SLOT_PIECE_WORDS = 1 << 18 };
 enum { FEW_STRIPS = 16 }; /* their histories move in less time than it takes to start threads */
 
 /* Parts of heads meet for the post stage after each pass. Shorter prompts would not repay that. */
@@ -150,7 +150,7 @@ static void run_part(const void *argument, int64_t item, df_worker worker) {
 }
 
 /* Tokens `first` to `end` of the pass, for the head whose parts start at `first_part`. */
-static void finish_head(const cpu_call *call, int32_t first_part, int32_t first, int32_t end) {
+static void finish_tokens(const cpu_call *call, int32_t first_part, int32_t first, int32_t end) {
     const df_job *job = call->job;
     const df_share share = part_at(call, first_part);
     const int32_t head = df_value_head(job, share.key_head, share.first_member);
@@ -177,12 +177,11 @@ static void finish_parts(const void *argument, int64_t item, df_worker worker) {
     const cpu_call *call = argument;
     const int32_t first = (int32_t)item * FINISH_TOKENS;
     for (int32_t i = 0; i < call->job->value_heads * call->job->batch.sequences; i++) {
-        finish_head(call, i * call->parts, first, first + FINISH_TOKENS);
+        finish_tokens(call, i * call->parts, first, first + FINISH_TOKENS);
     }
 }
 
-/* The tokens of the longest sequence, if all are live and long enough to run in parts, or else 0.
- */
+/* The longest sequence's tokens, if all are live and long enough to meet in parts, or else 0. */
 static int32_t longest_in_parts(const df_job_batch *batch) {
     int32_t longest = 0;
     for (int32_t i = 0; i < sequences_with_tail(batch); i++) {
@@ -212,7 +211,7 @@ static size_t thread_bytes(const cpu_call *call, int32_t threads) {
 static size_t cpu_workspace(const df_context *context, const df_job *job) {
     const cpu_call call = call_of(context, job);
     const int32_t threads = df_thread_count(context);
-    return threads * thread_bytes(&call, threads) + CACHE_LINE;
+    return threads * thread_bytes(&call, threads) + DF_CACHE_LINE;
 }
 
 /* Several shares read a key head's history, so it may move only after them. */
@@ -225,6 +224,13 @@ static void move_key_histories(const df_context *context, const cpu_call *call) 
     df_for_each_item(&chosen, strips, store_key_histories, call);
 }
 
+static void cut_heads(cpu_call *call, int32_t threads, int32_t part_rows) {
+    call->part_rows = part_rows;
+    call->parts = df_ceil_div(call->job->value_size, part_rows);
+    call->members = call->parts > 1 ? 1 : best_members(call->job, threads);
+    call->shares = df_ceil_div(call->job->group, call->members);
+}
+
 static df_status cpu_run(const df_context *context, df_job *job) {
     DF_TRY(check_indices(&job->batch));
     if (job->journal.write_back_after == 0) {
@@ -233,17 +239,12 @@ static df_status cpu_run(const df_context *context, df_job *job) {
     }
     const int32_t threads = df_thread_count(context);
     cpu_call call = call_of(context, job);
-    call.scratch = (char *)context->workspace + (-(uintptr_t)context->workspace % CACHE_LINE);
+    call.scratch = (char *)context->workspace + (-(uintptr_t)context->workspace % DF_CACHE_LINE);
     call.scratch_bytes = thread_bytes(&call, threads);
-    call.part_rows = rows_for(job, threads, job->batch.sequences);
-    const bool meet = job->has_post && call.part_rows < job->value_size;
-    const int32_t longest = meet ? longest_in_parts(&job->batch) : 0;
-    if (meet && longest == 0) {
-        call.part_rows = job->value_size;
-    }
-    call.parts = df_ceil_div(job->value_size, call.part_rows);
-    call.members = call.parts > 1 ? 1 : best_members(job, threads);
-    call.shares = df_ceil_div(job->group, call.members);
+    const int32_t part_rows = rows_for(job, threads, job->batch.sequences);
+    const bool must_meet = job->has_post && part_rows < job->value_size;
+    const int32_t longest = must_meet ? longest_in_parts(&job->batch) : 0;
+    cut_heads(&call, threads, must_meet && longest == 0 ? job->value_size : part_rows);
     if (longest > 0) {
         run_in_parts(context, &call, longest);
     } else {

@@ -5,6 +5,8 @@
 
 #include "deltafold.h"
 
+enum { DF_CACHE_LINE = 64 };
+
 #define DF_JOIN_TOKENS(name, isa) name##_##isa
 #define DF_JOIN(name, isa) DF_JOIN_TOKENS(name, isa)
 /* In cpu/kernels: this instruction set's copy of `name`. */

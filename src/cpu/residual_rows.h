@@ -4,8 +4,6 @@
 
 #include "cpu/rows.h"
 
-enum { CACHE_LINE = 64 };
-
 DF_INLINE int32_t whole_vectors(int32_t count) { return count / VF_LANES * VF_LANES; }
 DF_INLINE int32_t padded(int32_t count) { return whole_vectors(count + VF_LANES - 1); }
 

@@ -4,11 +4,12 @@
 #include <stdatomic.h>
 
 #include "cpu/float_mode.h"
+#include "cpu/isa.h"
 #include "cpu/pool.h"
 #include "tensor.h"
 
 typedef struct item_range {
-    alignas(64) atomic_int_fast64_t next;
+    alignas(DF_CACHE_LINE) atomic_int_fast64_t next;
     int64_t end;
 } item_range;
 

@@ -404,7 +404,7 @@ static void pre(const df_job *job, const df_sequence *sequence, df_strip strip, 
     load_taps(job, strip, &taps);
     for (; first < end; first += DF_TILE_TOKENS) {
         const token_span span = {*sequence, 0, first, df_min(end - first, DF_TILE_TOKENS)};
-        alignas(64) float rows[TILE_FLOATS];
+        alignas(DF_CACHE_LINE) float rows[TILE_FLOATS];
         float decay[DF_TILE_TOKENS] = {0};
         float beta[DF_TILE_TOKENS] = {0};
         if (sequence->slot < 0) {
@@ -429,7 +429,7 @@ static void pre(const df_job *job, const df_sequence *sequence, df_strip strip, 
 
 static void post(const df_job *job, int32_t row, int32_t head, int32_t end_head) {
     for (; head < end_head; head++) {
-        alignas(64) float scratch[DF_MAX_HEAD_SIZE];
+        alignas(DF_CACHE_LINE) float scratch[DF_MAX_HEAD_SIZE];
         const df_tensor o = df_tensor_at(job->o, row, (int64_t)head * job->value_size);
         finish_head(job, row, head, row_as_f32(o, job->value_size, scratch));
     }

@@ -18,12 +18,12 @@ typedef struct token_span {
 } token_span;
 
 typedef struct conv_taps {
-    alignas(64) float tap[DF_TAPS][DF_MAX_HEAD_SIZE];
+    alignas(DF_CACHE_LINE) float tap[DF_TAPS][DF_MAX_HEAD_SIZE];
 } conv_taps;
 
 static void load_taps(const df_job *job, df_strip strip, conv_taps *taps) {
     for (int32_t c = 0; c < strip.size; c += VF_LANES) {
-        alignas(64) float scratch[VF_LANES * DF_TAPS];
+        alignas(DF_CACHE_LINE) float scratch[VF_LANES * DF_TAPS];
         const df_tensor weights = df_tensor_at(job->weights.conv, strip.channel + c, 0);
         vf columns[DF_TAPS];
         vf_load_columns(row_as_f32(weights, VF_LANES * DF_TAPS, scratch), DF_TAPS, columns);
@@ -80,7 +80,7 @@ static void three_raw_rows(const df_job *job, const df_sequence *sequence, int32
                            float scratch[DF_TAPS][DF_MAX_HEAD_SIZE]) {
     const bool splits = token < 0 && !sequence->fresh && interleaves_taps(job);
     if (splits) {
-        alignas(64) float widened[DF_HISTORY_ROWS * DF_MAX_HEAD_SIZE];
+        alignas(DF_CACHE_LINE) float widened[DF_HISTORY_ROWS * DF_MAX_HEAD_SIZE];
         split_taps(row_as_f32(interleaved_history(job, sequence->slot, strip),
                               DF_HISTORY_ROWS * strip.size, widened),
                    strip.size, scratch);
@@ -93,7 +93,7 @@ static void three_raw_rows(const df_job *job, const df_sequence *sequence, int32
 
 static void convolve(const df_job *job, const token_span *span, df_strip strip,
                      const conv_taps *taps, float *out) {
-    alignas(64) float scratch[DF_TAPS][DF_MAX_HEAD_SIZE];
+    alignas(DF_CACHE_LINE) float scratch[DF_TAPS][DF_MAX_HEAD_SIZE];
     const int32_t size = strip.size;
     const float *x[DF_TAPS];
     three_raw_rows(job, &span->sequence, span->oldest, strip, span->first - DF_HISTORY_ROWS, x + 1,
@@ -201,7 +201,7 @@ static void copy_to_history(const df_job *job, const df_sequence *sequence, df_s
     const int32_t from_oldest = df_oldest_row(job, sequence->slot);
     const int32_t to_oldest = df_oldest_row(job, slot);
     for (; row < end_row; row++, token++) {
-        alignas(64) float scratch[DF_MAX_HEAD_SIZE];
+        alignas(DF_CACHE_LINE) float scratch[DF_MAX_HEAD_SIZE];
         store_row(df_history_row(job, slot, to_oldest, row, strip.channel), strip.size,
                   raw_row(job, sequence, from_oldest, strip, token, scratch));
     }
@@ -209,8 +209,8 @@ static void copy_to_history(const df_job *job, const df_sequence *sequence, df_s
 
 static void copy_to_interleaved(const df_job *job, const df_sequence *sequence, df_strip strip,
                                 df_stop stop) {
-    alignas(64) float scratch[DF_TAPS][DF_MAX_HEAD_SIZE];
-    alignas(64) float joined[DF_HISTORY_ROWS * DF_MAX_HEAD_SIZE];
+    alignas(DF_CACHE_LINE) float scratch[DF_TAPS][DF_MAX_HEAD_SIZE];
+    alignas(DF_CACHE_LINE) float joined[DF_HISTORY_ROWS * DF_MAX_HEAD_SIZE];
     const float *rows[DF_HISTORY_ROWS];
     three_raw_rows(job, sequence, 0, strip, stop.tokens - DF_HISTORY_ROWS, rows, scratch);
     join_taps(rows, strip.size, joined);
@@ -257,7 +257,7 @@ static void finish_head(const df_job *job, int32_t row, int32_t head, const floa
     const int32_t size = job->value_size;
     const df_tensor y = df_tensor_at(job->output, row, (int64_t)head * size);
     const vf scale = vf_splat(gdn_rms_scale(job, sum_of_squares(o, size)));
-    alignas(64) float scratch[DF_MAX_HEAD_SIZE];
+    alignas(DF_CACHE_LINE) float scratch[DF_MAX_HEAD_SIZE];
     const float *z = row_as_f32(df_tensor_at(job->z, row, (int64_t)head * size), size, scratch);
     const df_tensor norm = job->weights.norm;
     for (int32_t c = 0; c < size; c += VF_LANES) {

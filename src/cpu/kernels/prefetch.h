@@ -3,11 +3,11 @@
 #ifndef DF_PREFETCH_H
 #define DF_PREFETCH_H
 
+#include "cpu/isa.h"
 #include "tensor.h"
 
 enum {
-    LINE_BYTES = 64,
-    PIECE_BYTES = 4 * LINE_BYTES,
+    PIECE_BYTES = 4 * DF_CACHE_LINE,
     MOST_PIECES = 2048,
     PREFETCH_STREAMS = 4,
     /* Coarse, so that every sweep takes the same branches. */
@@ -31,7 +31,7 @@ DF_INLINE void prefetch_clear(prefetcher *ahead) {
 /* Lists equal parts of the bytes in turns: memory serves several streams faster than one. */
 DF_INLINE void prefetch_add_streams(prefetcher *ahead, const void *start, int32_t bytes,
                                     const int32_t streams) {
-    const int32_t offset = (int32_t)((uintptr_t)start % LINE_BYTES);
+    const int32_t offset = (int32_t)((uintptr_t)start % DF_CACHE_LINE);
     const int32_t length = df_ceil_div(offset + bytes, streams * PIECE_BYTES);
     if (ahead->count + length * streams > MOST_PIECES) {
         return;
@@ -67,7 +67,7 @@ DF_INLINE void prefetch_step(prefetcher *ahead, int32_t work) {
     const uint32_t end = due < ahead->count ? due : ahead->count;
     uint32_t i = ahead->done;
     for (; i < end; i++) {
-        for (int32_t line = 0; line < PIECE_BYTES; line += LINE_BYTES) {
+        for (int32_t line = 0; line < PIECE_BYTES; line += DF_CACHE_LINE) {
             /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): i < count */
             __builtin_prefetch(ahead->pieces[i] + line, 0, 2);
         }

@@ -299,7 +299,7 @@ static void write_and_norm(const df_residual_job *job, int64_t token, float *sca
     float totals[DF_MAX_STREAMS] = {0};
     for (int32_t column = 0; column < job->width; column += PIECE) {
         const int32_t count = df_min(PIECE, job->width - column);
-        _Alignas(CACHE_LINE) float sum[PIECE];
+        _Alignas(DF_CACHE_LINE) float sum[PIECE];
         const float *block =
             job->inject.data ? block_piece(job, token, column, count, in_pairs, sum) : NULL;
         for (int32_t c = 0; c < job->streams; c++) {

@@ -114,7 +114,7 @@ static void norm_span(const df_mix_part *part, int32_t group, int32_t c, int32_t
     const int64_t first = (int64_t)group * VF_LANES;
     const int64_t channel = (int64_t)c * job->width + column;
     float scales[VF_LANES] = {0};
-    _Alignas(CACHE_LINE) float rows[VF_LANES][SPAN];
+    _Alignas(DF_CACHE_LINE) float rows[VF_LANES][SPAN];
     for (int32_t i = 0; i < VF_LANES; i++) {
         if (first + i < job->tokens) {
             scales[i] = part->scales[(first + i) * DF_MAX_STREAMS + c];
@@ -158,7 +158,7 @@ static void down(const void *argument, int64_t item, df_worker worker) {
     const int32_t first = slab * part->slab_channels;
     const int32_t end = df_min(first + part->slab_channels, job->streams * job->width);
     const int32_t rows = df_down_row_count(job);
-    _Alignas(CACHE_LINE) float panel[PANEL * DEPTH];
+    _Alignas(DF_CACHE_LINE) float panel[PANEL * DEPTH];
     product p = {.panel = panel, .x_stride = t.xn_stride, .sums_stride = t.hidden_stride};
     for (int32_t start = first; start < end; start += DEPTH) {
         p.depth = df_min(DEPTH, end - start);
@@ -210,8 +210,8 @@ static void sum_slabs(const void *argument, int64_t item, df_worker worker) {
  * starts `skip` channels on. */
 static void add_gated_panel(const df_residual_job *job, const tile *t, int32_t channel,
                             int32_t count, int32_t skip, vf sums[][GROUPS]) {
-    _Alignas(CACHE_LINE) float panel[PANEL * DEPTH];
-    _Alignas(CACHE_LINE) float gates[GROUPS][PANEL][VF_LANES];
+    _Alignas(DF_CACHE_LINE) float panel[PANEL * DEPTH];
+    _Alignas(DF_CACHE_LINE) float gates[GROUPS][PANEL][VF_LANES];
     product p = {.panel = panel,
                  .sums = &gates[0][0][0],
                  .x_stride = t->hidden_stride,
