@@ -66,14 +66,41 @@ DF_KERNEL_FN void load_quad(DF_SHARED const float *from, DF_LOCAL float (&x)[4])
     x[3] = quad.w;
 }
 
-DF_KERNEL_FN float row_sum(DF_LOCAL const float (&partials)[4]) {
-    float sum = (partials[0] + partials[1]) + (partials[2] + partials[3]);
-    sum += shuffle_xor(sum, 2);
-    return sum + shuffle_xor(sum, 4);
-}
+// Which lane has what of a warp's rows.
+struct QuadLanes {
+    static DF_KERNEL_FN int part(int lane) { return part_of(lane); }
+    static DF_KERNEL_FN int row(int lane) { return row_of(lane); }
 
-// A warp's 8 ROWS rows. A thread has rows row_of(lane) + 8 r.
-template <int CHUNKS, int ROWS> struct State {
+    static DF_KERNEL_FN float row_sum(DF_LOCAL const float (&partials)[4]) {
+        float sum = (partials[0] + partials[1]) + (partials[2] + partials[3]);
+        sum += shuffle_xor(sum, 2);
+        return sum + shuffle_xor(sum, 4);
+    }
+};
+
+// Outputs replace v in shared memory. Deltas go to the journal, if there is one.
+struct TokenSink {
+    DF_SHARED float *o;
+    int o_stride;
+    bool has_journal;
+    DF_GLOBAL float *deltas; // in entry 0
+    int entry, capacity, entry_stride;
+
+    DF_KERNEL_FN void output(bool speaks, bool is_due, float value) DF_LOCAL {
+        store_shared_if(speaks && is_due, o, value);
+        o += is_due ? o_stride : 0;
+    }
+
+    DF_KERNEL_FN void delta(bool speaks, float value) DF_LOCAL {
+        if (has_journal) {
+            store_global_if(speaks, deltas + uint32_t(entry * entry_stride), value);
+            entry = df_ring_wrap(entry + 1, capacity);
+        }
+    }
+};
+
+// A warp's 8 ROWS rows. A thread has rows Lanes::row(lane) + 8 r.
+template <int CHUNKS, int ROWS, class Lanes = QuadLanes> struct State {
     enum { kColumns = 16 * CHUNKS };
     float s[ROWS][CHUNKS][4];
 
@@ -176,25 +203,25 @@ template <int CHUNKS, int ROWS> struct State {
         float delta[ROWS];
         DF_UNROLL
         for (int r = 0; r < ROWS; r++) {
-            delta[r] = deltas[row_of(lane) + kWarpRows * r];
+            delta[r] = deltas[Lanes::row(lane) + kWarpRows * r];
         }
         DF_UNROLL
         for (int c = 0; c < CHUNKS; c++) {
             float key[4];
-            load_quad(k + offset32(c, 16) + offset32(part_of(lane), 4), key);
+            load_quad(k + offset32(c, 16) + offset32(Lanes::part(lane), 4), key);
             update(c, decay, delta, key);
         }
     }
 
     // Lanes with part r < ROWS speak for the thread's row r, which is this row of the warp.
     static DF_KERNEL_FN int spoken_row(int lane) {
-        return row_of(lane) + kWarpRows * part_of(lane);
+        return Lanes::row(lane) + kWarpRows * Lanes::part(lane);
     }
 
     static DF_KERNEL_FN float spoken_sum(DF_LOCAL const float (&partials)[ROWS][4], int lane) {
-        const float first = row_sum(partials[0]);
-        const float last = ROWS > 1 ? row_sum(partials[ROWS - 1]) : first;
-        return part_of(lane) == 0 ? first : last;
+        const float first = Lanes::row_sum(partials[0]);
+        const float last = ROWS > 1 ? Lanes::row_sum(partials[ROWS - 1]) : first;
+        return Lanes::part(lane) == 0 ? first : last;
     }
 
     // What a lane needs of a token besides q.
@@ -234,9 +261,9 @@ template <int CHUNKS, int ROWS> struct State {
     template <bool READS_AHEAD, class Sink>
     DF_KERNEL_FN void advance(DF_SHARED const float *shared, StagedTokens at, int count, int lane,
                               DF_LOCAL Sink &sink) DF_LOCAL {
-        const bool speaks = part_of(lane) < ROWS;
-        at = {at.q + 4 * part_of(lane), at.k + 4 * part_of(lane), at.v + row_of(lane), at.gates,
-              at.v_stride};
+        const bool speaks = Lanes::part(lane) < ROWS;
+        at = {at.q + 4 * Lanes::part(lane), at.k + 4 * Lanes::part(lane), at.v + Lanes::row(lane),
+              at.gates, at.v_stride};
         float q_partials[ROWS][4] = {};
         Token token;
         if (READS_AHEAD) {
@@ -258,7 +285,8 @@ template <int CHUNKS, int ROWS> struct State {
             float delta[ROWS];
             DF_UNROLL
             for (int r = 0; r < ROWS; r++) {
-                delta[r] = gdn_delta(token.beta, token.v[r], token.decay, row_sum(k_partials[r]));
+                delta[r] =
+                    gdn_delta(token.beta, token.v[r], token.decay, Lanes::row_sum(k_partials[r]));
             }
             const StagedTokens next = skip_tokens(at, !READS_AHEAD || done + 1 < count ? 1 : 0);
             DF_UNROLL
@@ -276,7 +304,7 @@ template <int CHUNKS, int ROWS> struct State {
             }
             warp_barrier(); // an output may replace the v that other lanes have read
             sink.output(speaks, done > 0, last_output);
-            sink.delta(speaks, part_of(lane) == 0 ? delta[0] : delta[ROWS - 1]);
+            sink.delta(speaks, Lanes::part(lane) == 0 ? delta[0] : delta[ROWS - 1]);
             at = next;
         } while (++done < count);
         sink.output(speaks, true, spoken_sum(q_partials, lane));

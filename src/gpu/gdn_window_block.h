@@ -6,27 +6,6 @@
 
 namespace df {
 
-// Outputs replace v in shared memory. Deltas go to the journal, if there is one.
-struct WindowSink {
-    DF_SHARED float *o;
-    int o_stride;
-    bool has_journal;
-    DF_GLOBAL float *deltas; // in entry 0
-    int entry, capacity, entry_stride;
-
-    DF_KERNEL_FN void output(bool speaks, bool is_due, float value) DF_LOCAL {
-        store_shared_if(speaks && is_due, o, value);
-        o += is_due ? o_stride : 0;
-    }
-
-    DF_KERNEL_FN void delta(bool speaks, float value) DF_LOCAL {
-        if (has_journal) {
-            store_global_if(speaks, deltas + uint32_t(entry * entry_stride), value);
-            entry = df_ring_wrap(entry + 1, capacity);
-        }
-    }
-};
-
 // What a warp's rows of one head read and write, whatever the sequence.
 struct RowPlaces {
     StagedTokens tokens;
@@ -312,8 +291,8 @@ template <int CHUNKS, int ROWS> struct WindowBlock {
         if (writes_back()) {
             rows.store(state, sequence.slot);
         }
-        WindowSink sink = {places.outputs, job.value_size,       job.journal.verifies,    nullptr,
-                           new_entry(),    job.journal.capacity, job.journal.entry_stride};
+        TokenSink sink = {places.outputs, job.value_size,       job.journal.verifies,    nullptr,
+                          new_entry(),    job.journal.capacity, job.journal.entry_stride};
         if (job.journal.verifies) {
             sink.deltas = kept(places.deltas + uint32_t(sequence.slot) * job.journal.slot_stride);
         }

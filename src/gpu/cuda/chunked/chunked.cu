@@ -33,16 +33,11 @@ int most_prompts(const df_job_batch &batch) {
     return std::min(batch.sequences, batch.tokens / (kLongestWindow + 1));
 }
 
-// With cu_seqlens, a bound: a prompt's last chunk has more tokens than a window.
+// With cu_seqlens, a bound.
 int chunk_count(const df_job_batch &batch) {
-    const int64_t unused = int64_t{most_prompts(batch)} * (kChunk - kLongestWindow - 1);
+    const int64_t unused = int64_t{most_prompts(batch)} * (kChunk - 1);
     return static_cast<int>(std::min(int64_t{batch.sequences} * chunks_of(batch.max_length),
                                      (batch.tokens + unused) / kChunk));
-}
-
-bool may_have_tails(const df_job_batch &batch) {
-    return batch.cu_seqlens ? batch.max_length > kChunk
-                            : chunked_length(batch.max_length) < batch.max_length;
 }
 
 // Places a segment's arrays from `start` on, and returns where they end.
@@ -64,11 +59,6 @@ uintptr_t lay_out(const df_job &job, int chunks, uintptr_t start, Segment &segme
     take(segment.pieces, chunks);
     take(segment.carry_in, carried);
     take(segment.carry_out, carried);
-    // A tail that commits finds its state in the slot.
-    if (may_have_tails(job.batch) &&
-        (job.batch.commit_counts || job.batch.commit_count != DF_COMMIT_WHOLE)) {
-        take(segment.tail_states, std::min(most_prompts(job.batch), chunks) * slot_floats);
-    }
     return start;
 }
 
@@ -138,11 +128,11 @@ bool covers(const df_context *context, const df_job &job) {
            (!job.has_post || job.z.type == type) && !job.prepared;
 }
 
-size_t workspace_bytes(const df_context *context, df_job job) {
+size_t workspace_bytes(const df_context *context, const df_job &job) {
     if (!covers_shape(context, job)) {
         return 0;
     }
-    job.batch.commit_count = 0; // which needs the most
+
     const Segment segment = shape_segment(context, job);
     // The largest batch must ask for as much as any other, though its segments are shorter.
     const int chunks = std::min(chunk_count(job.batch), kMaxSegmentChunks);
@@ -168,9 +158,6 @@ df_status run(const df_context *context, const df_job &job) {
         }
         DF_TRY(launch_prepare(context, job, segment));
         DF_TRY(launch_scan(context, job, segment));
-        if (may_have_tails(job.batch)) {
-            DF_TRY(launch_tails(context, job, segment));
-        }
         std::swap(segment.carry_in, segment.carry_out);
     }
     return DF_OK;

@@ -10,7 +10,7 @@ namespace df::chunked {
 bool covers(const df_context *context, const df_job &job);
 
 // Enough for any job of this shape and these counts that is covered; 0 if none is.
-size_t workspace_bytes(const df_context *context, df_job job);
+size_t workspace_bytes(const df_context *context, const df_job &job);
 
 // Computes the outputs, states and histories of the sequences that are longer than a window.
 // It comes right after df_gpu_run_windows.

@@ -1,7 +1,7 @@
 // The kernels of a segment.
 #pragma once
 
-#include "gpu/cuda/chunked/records.cuh"
+#include "gpu/cuda/chunked/form.cuh"
 #include "gpu/cuda/launch.cuh"
 #include "gpu/cuda/tile/barriers.cuh"
 
@@ -12,17 +12,6 @@ df_status launch_prepare(const df_context *context, const df_job &job, const Seg
 
 // Runs the recurrence.
 df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment);
-
-// Finishes the prompts that have an exact tail.
-df_status launch_tails(const df_context *context, const df_job &job, const Segment &segment);
-
-// A grid with a column for each value head. Its rows share the pieces, and fill a few waves.
-inline dim3 grid_by_head(const df_job &job, const Segment &segment) {
-    const int waves = 4;
-    return dim3(job.value_heads,
-                df_min(segment.most_pieces,
-                       df_ceil_div(waves * current_device().multiprocessors, job.value_heads)));
-}
 
 // Whether the scan uses wgmma, and starts on a chunk as soon as that is prepared.
 inline bool uses_warp_groups(const df_context *context) {
@@ -40,11 +29,6 @@ struct TypedKernels {
 template <class Form> Form &by_key_columns(Form (&forms)[3], const Segment &segment) {
     return forms[segment.key_columns / 128];
 }
-
-// The rows of a state that a block of the scan holds.
-constexpr int kHopperRows = 64;
-constexpr int kPortableRows = 128;
-constexpr int kPortableColumns = 128;
 
 // What a block may have on sm_86, sm_89 and sm_120, and on sm_90.
 constexpr int kLeastSharedBytes = 99 * 1024;

@@ -27,7 +27,7 @@ template <class Variant> class Loader {
         if constexpr (Variant::kIsHopper) {
             wait_until_prepared();
             wait_until_free_in_cluster();
-            if (elect_one()) {
+            if (is_elected()) {
                 is_full.arrive_expecting(sizeof(keys) + sizeof(head));
                 start_own_share(is_full, stage.keys, keys);
                 start_own_share(is_full, stage.head, head);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/cuda/chunked/pipeline.cuh"
+#include "gpu/cuda/chunked/tail_outputs.cuh"
 
 namespace df::chunked {
 
@@ -55,12 +56,19 @@ template <class Element, class Variant> class Outputs {
             }
             if (block_.job.has_post) {
                 normalize_and_gate(runs);
+                mails_++;
             }
             store(runs, pass);
             fetch_gates(column(passes_done_), (pass + kBuffers) % kPasses);
             passes_done_++;
         }
         end_turn(pipeline.tile_is_free, turn);
+    }
+
+    DF_KERNEL_FN void take_tail(const Task &task) {
+        TailOutputs<Element, Variant>{block_, warp_, mails_}.take(task, passes_done_ / kPasses);
+        wait_for_all_copies_but<0>(); // those of the tail's z served only to prefetch it
+        passes_done_ += kPasses;
     }
 
   private:
@@ -164,7 +172,7 @@ template <class Element, class Variant> class Outputs {
         if constexpr (Variant::kMostParts > 1) {
             const int parts = block_.segment.parts;
             const int to = static_cast<int>(lane_ % 4);
-            Barrier &has_mail = block_.pipeline.has_mail[warp_][passes_done_ % 2];
+            Barrier &has_mail = block_.pipeline.has_mail[warp_][mails_ % 2];
             // Each of a token's four lanes looks after one block. One that is absent counts zero.
             store_shared_if(to == block_.part || to >= parts, mail() + to, to < parts ? sum : 0.0F);
             warp_barrier();
@@ -177,14 +185,12 @@ template <class Element, class Variant> class Outputs {
         return sum;
     }
 
-    DF_KERNEL_FN float *mail() const {
-        return block_.pipeline.mail[warp_][passes_done_ % 2][lane_ / 4];
-    }
+    DF_KERNEL_FN float *mail() const { return block_.pipeline.mail[warp_][mails_ % 2][lane_ / 4]; }
 
     DF_KERNEL_FN float sum_over_blocks(float own) const {
         if constexpr (Variant::kMostParts > 1) {
             static_assert(Variant::kMostParts == 4);
-            wait_for_turn(block_.pipeline.has_mail[warp_], passes_done_);
+            wait_for_turn(block_.pipeline.has_mail[warp_], mails_);
             const float4 sums = *reinterpret_cast<const float4 *>(mail());
             return (sums.x + sums.y) + (sums.z + sums.w);
         } else {
@@ -229,7 +235,7 @@ template <class Element, class Variant> class Outputs {
     uint32_t lane_;
     uint32_t first_row_; // the lane's, in a tile
     int runs_;           // how many of the lane's lie within the head
-    uint32_t passes_done_ = 0;
+    uint32_t passes_done_ = 0, mails_ = 0;
     // The lane's next place in each, and the piece's rows from there on.
     char *z_ = nullptr, *y_ = nullptr;
     int z_rows_left_ = 0, y_rows_left_ = 0;

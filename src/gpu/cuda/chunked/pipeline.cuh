@@ -7,6 +7,7 @@
 
 #include "gpu/cuda/chunked/kernels.cuh"
 #include "gpu/cuda/chunked/rows.cuh"
+#include "gpu/cuda/chunked/tail.cuh"
 #include "gpu/cuda/tile/barriers.cuh"
 #include "gpu/cuda/tile/products.cuh"
 
@@ -28,10 +29,10 @@ template <int kKeyColumns> struct Hopper {
     static constexpr int kOutputWarps = kIsWide ? 4 : 8;
     static constexpr int kWarps =
         kScanWarps + kValueWarps + kOutputWarps + 4; // loading and histories
-    static constexpr int kScanRegisters = kIsWide ? 256 : 224;
+    static constexpr int kScanRegisters = kIsWide ? 256 : 216;
     static constexpr int kValueRegisters = kIsWide ? 112 : 96;
     static constexpr int kOutputRegisters = kIsWide ? 104 : 64;
-    static constexpr int kLoaderRegisters = kIsWide ? 40 : 32;
+    static constexpr int kLoaderRegisters = 40;
     static constexpr int kRoundedBlocks = kIsWide ? 4 : kColumns / kBlock; // of the state, at once
     static constexpr int kStages = kIsWide ? 2 : 3;
     static constexpr int kTiles = kIsWide ? 3 : 4;
@@ -79,6 +80,9 @@ struct Task {
 
     DF_KERNEL_FN bool is_live() const { return warp_uniform(piece.sequence.slot) >= 0; }
     DF_KERNEL_FN int chunks() const { return warp_uniform(piece.chunks); }
+    DF_KERNEL_FN bool has_tail() const {
+        return warp_uniform(chunked_end_of(piece) < end_of(piece) ? 1 : 0) != 0;
+    }
 };
 
 constexpr int kPostedTasks = 4;
@@ -96,6 +100,7 @@ template <class Variant> struct Pipeline {
     float to_stop[Variant::kScanWarps][kChunk]; // replaces to_end for a stop inside a chunk
     // Each block's sums of squares.
     alignas(16) float mail[Variant::kOutputWarps][2][kWarpTokens][Variant::kMostParts];
+    float tail_mail[Variant::kIsHopper ? Variant::kOutputWarps : 1][2][32];
     // See tasks.cuh.
     Piece pieces[kPostedTasks];
     int heads[kPostedTasks];
@@ -113,29 +118,37 @@ template <class Variant> struct Pipeline {
         return {pieces[number % kPostedTasks], warp_uniform(heads[number % kPostedTasks]), number};
     }
 
-    // By one warp.
-    DF_KERNEL_FN void init_barriers(int parts) {
-        const int i = lane_index();
-        if (i < kPostedTasks) {
+    DF_KERNEL_FN auto &tail_tile(uint32_t turn) {
+        static_assert(sizeof(TailRows<Variant::kWidth>) <= sizeof(Tile));
+        return reinterpret_cast<TailRows<Variant::kWidth> &>(tiles[turn % Variant::kTiles]);
+    }
+
+    // By one thread of every warp. A barrier takes tens of cycles, so they share the work. Those of
+    // the first task fall to the loading warp.
+    DF_KERNEL_FN void init_barriers(uint32_t warp, int parts) {
+        if (const uint32_t i = warp - (Variant::kWarps - kPostedTasks); i < kPostedTasks) {
             has_task[i].init(32);
             history_is_read[i].init(32);
             task_is_done[i].init(32 * (Variant::kWarps - 1));
         }
-        if (i < 2) {
-            has_drawn[i].init(1);
+        if (warp < Variant::kStages) {
+            stage_is_full[warp].init(Variant::kIsHopper ? 1 : 32 * kValueWarps);
+            stage_is_free[warp].init(32 * Variant::kScanWarps);
+            stage_is_free_in_cluster[warp].init(parts);
         }
-        if (i < Variant::kStages) {
-            stage_is_full[i].init(Variant::kIsHopper ? 1 : 32 * kValueWarps);
-            stage_is_free[i].init(32 * Variant::kScanWarps);
-            stage_is_free_in_cluster[i].init(parts);
-        }
-        if (i < Variant::kTiles) {
+        if (const uint32_t i = warp - Variant::kStages; i < Variant::kTiles) {
             has_values[i].init(32 * kValueWarps);
             has_outputs[i].init(32 * Variant::kScanWarps);
             tile_is_free[i].init(32 * Variant::kOutputWarps);
         }
-        if (i < 2 * Variant::kOutputWarps) {
-            has_mail[i / 2][i % 2].init(1);
+        if (const uint32_t i = warp - Variant::kStages - Variant::kTiles;
+            i < Variant::kOutputWarps) {
+            has_mail[i][0].init(1);
+            has_mail[i][1].init(1);
+        }
+        if (warp == Variant::kWarps - kPostedTasks - 1) {
+            has_drawn[0].init(1);
+            has_drawn[1].init(1);
         }
     }
 };

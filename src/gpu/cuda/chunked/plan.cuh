@@ -13,7 +13,8 @@ struct Item {
     int token; // the chunk's first, in its sequence
     int16_t chunk, piece;
     int16_t key_head, first_head;
-    int heads; // 0 if there is no item
+    int16_t heads; // 0 if there is no item
+    bool is_tail;
 };
 
 // Where the scan leaves multiprocessors free, some blocks of prepare stay beside it and get the
@@ -227,7 +228,7 @@ template <int kWarps> class Plan {
 
     // Its index is -1 past the segment's end.
     DF_KERNEL_FN Item item_of_round(const df_job &job, const Segment &segment, int round) const {
-        Item item = {-1, 0, 0, 0, -1, 0, 0};
+        Item item = {-1, 0, 0, 0, -1, 0, 0, false};
         const int block = static_cast<int>(blockIdx.x);
         const int items = chunks_ * segment.teams;
         int turn = round * static_cast<int>(gridDim.x) + block;
@@ -256,7 +257,8 @@ template <int kWarps> class Plan {
             item.key_head = static_cast<int16_t>(team - team_in_group * job.key_heads);
             item.first_head =
                 static_cast<int16_t>(df_value_head(&job, item.key_head, first_member));
-            item.heads = df_min(job.group - first_member, kTeamHeads);
+            item.heads = static_cast<int16_t>(df_min(job.group - first_member, kTeamHeads));
+            item.is_tail = item.token >= chunked_length(piece(item).sequence.length);
         }
         return item;
     }
@@ -265,15 +267,6 @@ template <int kWarps> class Plan {
     DF_KERNEL_FN void list_piece(const df_job &job, const Segment &segment, int rank,
                                  int number) const {
         Piece piece = pieces_[number];
-        const int rest = piece.sequence.length - end_of(piece);
-        piece.has_tail = rest > 0 && rest <= kLongestWindow;
-        if (!piece.has_tail) {
-            piece.state_after = segment.carry_out;
-        } else if (segment.tail_states) {
-            piece.state_after =
-                segment.tail_states + int64_t{df_min(rank, segment.most_pieces - 1)} *
-                                          job.value_heads * state_floats(job);
-        }
         piece.sequence = checked_sequence(job.batch, sequence_of_[number], lane_index());
         if (lane_index() == 0) {
             record_fault(job, piece.sequence);

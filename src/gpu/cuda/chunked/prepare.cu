@@ -6,7 +6,9 @@
 
 #include "gpu/cuda/chunked/plan.cuh"
 #include "gpu/cuda/chunked/solve.cuh"
+#include "gpu/cuda/chunked/tail.cuh"
 #include "gpu/cuda/tile/barriers.cuh"
+#include "gpu/cuda/tile/products.cuh"
 
 namespace df::chunked {
 namespace {
@@ -15,6 +17,7 @@ constexpr int kWarps = 16;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kDotTasks = kTriangleBlocks / 2;
 constexpr int kStrips = 2; // K, then Q
+constexpr int kTailRunTokens = kStrips * kLongestWindow / kWarps;
 
 // A row of q or k takes this many lanes, and this many passes.
 template <int kColumns>
@@ -106,9 +109,11 @@ template <class Element, int kColumns> struct Block {
     DF_KERNEL_FN void prefetch_inputs(int key_head, int head, int side, int row, int end) const {
         const df_strip strip = strip_of(key_head, side);
         end = df_min(row + kChunk, end);
-        prefetch_rows(df_tensor_at(job.inputs[strip.input], 0, strip.column), strip.size, row, end);
+        prefetch_rows(df_strip_input(&job, strip), strip.size, row, end);
+        const df_tensor a = job.inputs[DF_A];
+        const df_tensor b = job.inputs[DF_B];
         for (row += lane_index(); row < end; row += 32) {
-            prefetch(df_tensor_at(job.inputs[DF_A + side], row, head).data);
+            prefetch(df_tensor_at(side == 0 ? a : b, row, head).data);
         }
     }
 
@@ -127,15 +132,15 @@ template <class Element, int kColumns> struct Block {
             prefetch(df_tensor_at(job.weights.conv, strip.channel + lane_channel(), 0).data);
         }
         if (job.makes_decay) {
-            prefetch(
-                df_tensor_at(warp == 0 ? job.weights.decay : job.weights.dt_bias, 0, head).data);
+            prefetch(column_at(job.weights.decay, head));
+            prefetch(column_at(job.weights.dt_bias, head));
         }
     }
 
     // The first phase: all that reads this item's key record, and what the next one needs early.
     DF_KERNEL_FN void multiply_and_look_ahead(const Item &item, const Item &next, int side) const {
         const int inverts = 2 * item.heads;
-        const int products = item.heads > 0 ? inverts + kDotTasks : 0;
+        const int products = item.heads > 0 && !item.is_tail ? inverts + kDotTasks : 0;
         const int look_aheads = next.heads > 0 ? kStrips + next.heads : 0;
         if (threadIdx.x == 0) {
             shared.next_task = kWarps;
@@ -158,11 +163,19 @@ template <class Element, int kColumns> struct Block {
     DF_KERNEL_FN void look_ahead(const Item &item, int task, bool changes_weights, int side) const {
         const df_sequence &sequence = shared.plan.piece(item).sequence;
         const int row = sequence.begin + item.token;
-        if (const int member = task - kStrips; member >= 0) {
+        const int member = task - kStrips;
+        if (member >= 0 && DF_RARELY(item.is_tail)) {
+            write_tail_gates(job, sequence, value_head(item, member), record(item, member));
+            return;
+        }
+        if (member >= 0) {
             write_gates(job, value_head(item, member), row,
                         df_min(sequence.length - item.token, kChunk), shared.gates[side][member],
                         record(item, member));
             return;
+        }
+        if (item.token == 0) {
+            prefetch_history(job, shared.plan.piece(item), strip_of(item.key_head, task));
         }
         for (int pass = 0; changes_weights && pass < kPasses<kColumns>; pass++) {
             shared.convolutions[task][pass].set(
@@ -177,7 +190,7 @@ template <class Element, int kColumns> struct Block {
 
     // The second phase. Free warps take the next task, and the longest solves come first.
     DF_KERNEL_FN void solve_and_convolve(const Item &item, const Item &next, int side) const {
-        const int heads = item.heads;
+        const int heads = item.is_tail ? 0 : item.heads;
         const int solves = kChunkBlocks * heads;
         if (warp < solves) {
             const int from_last = (warp >= heads) + (warp >= 2 * heads) + (warp >= 3 * heads);
@@ -185,8 +198,12 @@ template <class Element, int kColumns> struct Block {
             solve_row(record(item, member), shared.inverses[member], shared.gates[side][member],
                       shared.dots, kChunkBlocks - 1 - from_last);
             report_solved(item, solves);
+        } else if (DF_RARELY(item.is_tail && warp == kWarps - 1)) {
+            report_solved(item, 1);
         }
-        if (next.heads > 0) {
+        if (DF_RARELY(next.is_tail)) {
+            write_tail_keys(next);
+        } else if (next.heads > 0) {
             DF_NO_UNROLL
             for (int task = warp < solves ? take_task() : warp; task < solves + kRowTasks;
                  task = take_task()) {
@@ -209,6 +226,15 @@ template <class Element, int kColumns> struct Block {
         warp_barrier();
     }
 
+    // The first tokens go to the last warps, which have no solves.
+    DF_KERNEL_FN void write_tail_keys(const Item &item) const {
+        const int input = warp % kStrips == 0 ? DF_Q : DF_K;
+        prepare_tail_run<Element, kTailRunTokens>(
+            job, shared.plan.piece(item).sequence, df_strip_of(&job, input, item.key_head),
+            (kWarps - 1 - warp) / kStrips * kTailRunTokens,
+            tail_keys(segment.key_record<kColumns>(item.index))[input]);
+    }
+
     // Eight rows of the key record a lane. q_scale comes later, in f32.
     DF_KERNEL_FN void write_key_rows(const Item &item, uint32_t task) const {
         const uint32_t key_row = kTaskRows * task + static_cast<uint32_t>(lane_index()) /
@@ -218,9 +244,11 @@ template <class Element, int kColumns> struct Block {
         RawRows raw[kPasses<kColumns>];
         DF_UNROLL
         for (int pass = 0; pass < kPasses<kColumns>; pass++) {
-            raw[pass] = load_raw<Element>(job, piece, strip_of(item.key_head, strip),
-                                          item.token + key_row % kChunk, channel_of_pass(pass),
-                                          segment.keys_are_aligned);
+            const df_strip source = strip_of(item.key_head, strip);
+            const int token = item.token + static_cast<int>(key_row % kChunk);
+            raw[pass] = load_raw(job, piece.sequence, source, token, channel_of_pass(pass),
+                                 segment.keys_are_aligned);
+            add_history<Element>(raw[pass], job, piece, source, token, channel_of_pass(pass));
         }
         Channels x[kPasses<kColumns>][kWarpTokens];
         DF_UNROLL
@@ -249,22 +277,35 @@ template <class Element, int kColumns> struct Block {
 // NOLINTEND(clang-analyzer-security.ArrayBound)
 
 template <class Element, int kColumns>
-__global__ void __launch_bounds__(kThreads, 1)
-    prepare(const __grid_constant__ df_job job, const __grid_constant__ Segment segment) {
+DF_KERNEL_FN void run_block(const df_job &job, const Segment &segment) {
     const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32)) & (kWarps - 1);
     Block<Element, kColumns>{job, segment, shared_memory<Shared<Element, kColumns>>(), warp}.run();
 }
 
+// Only the portable scan's width is needed on other GPUs.
+template <class Element, int kColumns, bool kIsTuned>
+__global__ void __launch_bounds__(kThreads, 1)
+    prepare(const __grid_constant__ df_job job, const __grid_constant__ Segment segment) {
+    if constexpr (DF_HAS_WGMMA && kIsTuned) {
+        run_block<Element, kColumns>(tuned_job<Element>(job), tuned_segment(segment));
+    } else if constexpr (DF_HAS_WGMMA || (kColumns == kPortableColumns && !kIsTuned)) {
+        run_block<Element, kColumns>(job, segment);
+    }
+}
+
 static_assert(sizeof(Shared<F16, kPortableColumns>) <= kLeastSharedBytes);
 
-template <int kColumns> TypedKernels form(const char *bf16_name, const char *f16_name) noexcept {
-    return {{bf16_name, prepare<Bf16, kColumns>, sizeof(Shared<Bf16, kColumns>)},
-            {f16_name, prepare<F16, kColumns>, sizeof(Shared<F16, kColumns>)}};
+template <int kColumns, bool kIsTuned = false>
+TypedKernels form(const char *bf16_name, const char *f16_name) noexcept {
+    return {{bf16_name, prepare<Bf16, kColumns, kIsTuned>, sizeof(Shared<Bf16, kColumns>)},
+            {f16_name, prepare<F16, kColumns, kIsTuned>, sizeof(Shared<F16, kColumns>)}};
 }
 
 TypedKernels forms[] = {form<64>("chunked_prepare_64_bf16", "chunked_prepare_64_f16"),
                         form<128>("chunked_prepare_bf16", "chunked_prepare_f16"),
                         form<256>("chunked_prepare_256_bf16", "chunked_prepare_256_f16")};
+TypedKernels tuned =
+    form<DF_TUNED_HEAD_SIZE, true>("chunked_prepare_tuned_bf16", "chunked_prepare_tuned_f16");
 
 } // namespace
 
@@ -272,7 +313,8 @@ df_status launch_prepare(const df_context *context, const df_job &job, const Seg
     const int blocks = df_min(segment.prepare_blocks, segment.chunks * segment.teams);
     // Blocks that leave in pairs make room for the scan's clusters.
     const bool has_pairs = segment.parts > 1 && uses_warp_groups(context) && blocks % 2 == 0;
-    Kernel &kernel = by_key_columns(forms, segment).of(job);
+    Kernel &kernel =
+        (has_tuned_form(job, segment) ? tuned : by_key_columns(forms, segment)).of(job);
     return kernel.launch(context,
                          {dim3(blocks), kThreads, kernel.typical_shared_bytes(), has_pairs ? 2 : 1},
                          job, segment);

@@ -29,6 +29,11 @@ constexpr int kMaxBlockItems = 126; // of prepare, in one segment
 // Value heads that share the work on q and k. A larger group is cut into several teams.
 constexpr int kTeamHeads = 4;
 
+// The rows of a state that a block of the scan holds.
+constexpr int kHopperRows = 64;
+constexpr int kPortableRows = 128;
+constexpr int kPortableColumns = 128;
+
 DF_KERNEL_FN constexpr int triangle_index(int row, int column) {
     return row * (row + 1) / 2 + column;
 }
@@ -65,19 +70,33 @@ struct HeadRecord {
     float to_end[kChunk]; // update_weight, up to the chunk's last token
 };
 
+// How many of a sequence's tokens go through the tensor cores. A last chunk as short as a window is
+// a tail: it takes the exact path, as it would if the caller split it off.
+DF_INLINE int chunked_length(int length) {
+    return length % kChunk <= kLongestWindow ? length - length % kChunk : length;
+}
+
+// A tail counts as one.
+DF_INLINE int chunks_of(int length) {
+    return length > kLongestWindow ? df_ceil_div(length, kChunk) : 0;
+}
+
 // The part of one prompt that lies in a segment.
-struct Piece {
+struct alignas(8) Piece {
     df_sequence sequence;
     int oldest; // df_oldest_row
     int first_token;
     int first_record;
     int chunks;
-    bool has_tail;      // an exact one follows it
-    float *state_after; // for that tail or the next segment; NULL for the sequence's slot
 };
 
 DF_KERNEL_FN int end_of(const Piece &piece) {
     return df_min(piece.first_token + kChunk * piece.chunks, piece.sequence.length);
+}
+
+// Before its tail, if it has one.
+DF_KERNEL_FN int chunked_end_of(const Piece &piece) {
+    return df_min(piece.first_token + kChunk * piece.chunks, chunked_length(piece.sequence.length));
 }
 
 // The scan's tasks are the value heads of the first piece, then of the second, and so on.
@@ -105,8 +124,7 @@ struct Segment {
     Piece *pieces; // longest first
     // [value head][V][K]: the states of the prompts that cross the segment's two ends
     float *carry_in;
-    float *carry_out;
-    float *tail_states; // most_pieces more of those; NULL if every tail overwrites its slot
+    float *carry_out; // NULL in the last segment
     // Whether rows are packed, and aligned for a lane's 4 channels or for a run of 8.
     bool keys_are_aligned, values_are_aligned;
     bool value_runs_are_aligned, gate_runs_are_aligned, output_runs_are_aligned;
@@ -121,14 +139,6 @@ struct Segment {
 DF_INLINE int whole_teams(const Segment &segment, int blocks) {
     return blocks >= 2 * segment.teams ? blocks - blocks % segment.teams : blocks;
 }
-
-// How many of a sequence's tokens go in chunks. A last piece as short as a window takes the exact
-// path, as it would if the caller split it off.
-DF_INLINE int chunked_length(int length) {
-    return length % kChunk <= kLongestWindow ? length - length % kChunk : length;
-}
-
-DF_INLINE int chunks_of(int length) { return df_ceil_div(chunked_length(length), kChunk); }
 
 // A value for each lane of a warp in shared memory, cut up so that no bank is hit twice.
 template <class Value> class PerLane {

@@ -21,37 +21,44 @@ template <class Element, class Variant> class Recurrence {
         const df_sequence &sequence = piece.sequence;
         state_.clear();
         if (piece.first_token > 0 || !sequence.fresh) {
-            state_.load(job, piece.first_token > 0 ? carry_view(job, segment.carry_in, head)
-                                                   : initial_view(job, sequence.slot, head));
+            state_.load(job, piece.first_token > 0
+                                 ? carry_view(job, segment.carry_in, head)
+                                 : pooled_view(job, segment,
+                                               df_initial_state_of(&job, sequence.slot, head)));
         }
         int token = warp_uniform(piece.first_token);
         const int end = warp_uniform(end_of(piece));
+        const int chunked_end = warp_uniform(chunked_end_of(piece));
         df_stop_walk walk = df_walk_stops(&job.batch, sequence, token);
         for (;;) {
             df_stop stop = df_next_stop(&job.batch, sequence, &walk, end);
             stop.tokens = warp_uniform(stop.tokens);
             // The piece's last chunk may be short.
-            const int last = stop.tokens < end ? stop.tokens - kChunk : end - 1;
+            const int last = stop.tokens < chunked_end ? stop.tokens - kChunk : chunked_end - 1;
             if (token <= last) {
                 wait_for_chunk(turn_);
                 DF_NO_UNROLL
                 do {
-                    const int tokens = df_min(end - token, kChunk);
+                    const int tokens = df_min(chunked_end - token, kChunk);
                     token += tokens;
                     step(tokens, token <= last);
                 } while (token <= last);
             }
+            if (DF_RARELY(stop.tokens > token && token >= chunked_end)) {
+                run_tail(token - chunked_end, stop.tokens - token, stop.tokens == end);
+                token = stop.tokens;
+            }
             // A stop inside a chunk runs that chunk up to the stop, then takes the state back from
             // the stop's slot, where it waited.
-            if (DF_RARELY(token < stop.tokens)) {
-                state_.store(job, slot_view(job, stop.slot, head));
+            if (DF_RARELY(!stops_only_at_ends(job.batch) && token < stop.tokens)) {
+                state_.store(job, slot_view(stop.slot, head));
                 rehearse(stop.tokens - token);
-                state_.exchange(job, slot_view(job, stop.slot, head));
+                state_.exchange(job, slot_view(stop.slot, head));
             }
             const bool is_last = stop.slot < 0;
-            if (is_last ? end < sequence.length : token == stop.tokens) {
-                state_.store(job, is_last ? view_after(job, piece, head)
-                                          : slot_view(job, stop.slot, head));
+            if (is_last ? end < sequence.length && segment.carry_out : token == stop.tokens) {
+                state_.store(job, is_last ? carry_view(job, segment.carry_out, head)
+                                          : slot_view(stop.slot, head));
             }
             if (is_last) {
                 return;
@@ -69,6 +76,10 @@ template <class Element, class Variant> class Recurrence {
 
     using ByToken = Sums[kChunkBlocks];
     using Residuals = Fragment[kChunkBlocks];
+
+    DF_KERNEL_FN StateView slot_view(int slot, int head) const {
+        return pooled_view(job, segment, df_state_of(&job, slot, head));
+    }
 
     DF_KERNEL_FN const HeadRecord &record() const {
         return pipeline_.stages[turn_ % Variant::kStages].head;
@@ -319,6 +330,24 @@ template <class Element, class Variant> class Recurrence {
         wait_for_chunk(turn_);
         chain_products<false>(tokens, weights_to_stop(record(), tokens));
         Engine::finish(state_.block);
+    }
+
+    // Takes the state through `count` tokens of the tail, from its token `first` on.
+    DF_KERNEL_FN void run_tail(int first, int count, bool ends) {
+        auto &stage = pipeline_.stages[turn_ % Variant::kStages];
+        auto *shared = reinterpret_cast<float *>(&pipeline_);
+        const auto at = [&](const float *place) { return static_cast<int>(place - shared); };
+        const StagedTokens tokens = {at(tail_keys(stage.keys)[DF_Q][first]),
+                                     at(tail_keys(stage.keys)[DF_K][first]),
+                                     at(&pipeline_.tail_tile(turn_)[first][kBlock * warp_]),
+                                     at(&tail_gates(stage.head)[first].x), Variant::kWidth};
+        wait_for_chunk(turn_);
+        advance_exactly(state_.block, shared, tokens, count);
+        if (ends) {
+            end_turn(pipeline_.has_outputs, turn_);
+            end_turn(pipeline_.stage_is_free, turn_);
+            turn_++;
+        }
     }
 
     const df_job &job;

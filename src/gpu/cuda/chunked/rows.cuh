@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/cuda/chunked/records.cuh"
-#include "gpu/elements.h"
+#include "gpu/gdn_stages.h"
 
 namespace df::chunked {
 
@@ -58,19 +58,14 @@ DF_KERNEL_FN Packed joined(const uint32_t (&bits)[kLaneChannels]) {
     return {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
 }
 
-// A lane's channels from any address, one at a time.
-template <class Element> DF_KERNEL_FN Packed gather(df_tensor row) {
-    uint32_t bits[kLaneChannels];
+// Starts loading a lane's channels from any address, one at a time.
+DF_KERNEL_FN void start_gathering(uint32_t (&bits)[kLaneChannels], df_tensor row, int bytes,
+                                  bool is_wanted) {
+    const char *at = kept(row.data);
     DF_UNROLL
-    for (uint32_t &element : bits) {
-        element = fetch_bits(row.data, row.type);
-        row.data += row.column_bytes;
+    for (int c = 0; c < kLaneChannels; c++, at += row.column_bytes) {
+        load_bits_if(is_wanted, at, bytes, bits[c]);
     }
-    if (row.type == DF_TYPE_F32) {
-        return pack<Element>({{f32_from_bits(bits[0]), f32_from_bits(bits[1]),
-                               f32_from_bits(bits[2]), f32_from_bits(bits[3])}});
-    }
-    return joined(bits);
 }
 
 // Rows `first` to `end` - 1 of a 16-bit tensor that starts at this lane's channels. Others are
@@ -97,11 +92,7 @@ DF_KERNEL_FN void load_rows(Packed (&rows)[kRows], df_tensor tensor, int first, 
         uint32_t bits[kRows][kLaneChannels] = {};
         DF_UNROLL
         for (int i = 0; i < kRows; i++, tensor.data += tensor.row_bytes) {
-            const char *at = kept(tensor.data);
-            DF_UNROLL
-            for (int c = 0; c < kLaneChannels; c++, at += tensor.column_bytes) {
-                load_bits_if(i >= first && i < end, at, 2, bits[i][c]);
-            }
+            start_gathering(bits[i], tensor, 2, i >= first && i < end);
         }
         DF_UNROLL
         for (int i = 0; i < kRows; i++) {
@@ -131,25 +122,55 @@ struct RawRows {
     Packed row[kRawRows];
 };
 
-// Starts loading four channels of a strip from `token` on. Tokens past the sequence's end are zero.
+// By a warp.
+DF_KERNEL_FN void prefetch_history(const df_job &job, const Piece &piece, df_strip strip) {
+    if (job.has_pre && !piece.sequence.fresh) {
+        const int row = df_min(lane_index() / 8, DF_HISTORY_ROWS - 1);
+        prefetch_row(df_history_row(&job, piece.sequence.slot, piece.oldest, row, strip.channel),
+                     strip.size, lane_index() % 8);
+    }
+}
+
+// All loads start before the first is used.
+template <class Element, int kBytes>
+DF_KERNEL_FN void gather_history(RawRows &raw, const df_job &job, const Piece &piece, int channel) {
+    uint32_t bits[DF_HISTORY_ROWS][kLaneChannels] = {};
+    DF_UNROLL
+    for (int i = 0; i < DF_HISTORY_ROWS; i++) {
+        start_gathering(bits[i],
+                        df_history_row(&job, piece.sequence.slot, piece.oldest, i, channel), kBytes,
+                        true);
+    }
+    DF_UNROLL
+    for (int i = 0; i < DF_HISTORY_ROWS; i++) {
+        raw.row[i] = kBytes == 2
+                         ? joined(bits[i])
+                         : pack<Element>({{f32_from_bits(bits[i][0]), f32_from_bits(bits[i][1]),
+                                           f32_from_bits(bits[i][2]), f32_from_bits(bits[i][3])}});
+    }
+}
+
+// Puts the history before token 0, where `raw` has zeros.
 template <class Element>
-DF_KERNEL_FN RawRows load_raw(const df_job &job, const Piece &piece, df_strip strip, int token,
-                              int channel, bool aligned) {
-    const df_sequence &sequence = piece.sequence;
-    const bool has_channels = channel < strip.size;
-    const int first = token - DF_HISTORY_ROWS;
-    RawRows raw;
-    load_rows(raw.row,
-              df_tensor_at(job.inputs[strip.input], sequence.begin + first, strip.column + channel),
-              -first, has_channels ? sequence.length - first : 0, aligned);
-    if (DF_RARELY(token == 0 && job.has_pre && !sequence.fresh && has_channels)) {
+DF_KERNEL_FN void add_history(RawRows &raw, const df_job &job, const Piece &piece, df_strip strip,
+                              int token, int channel) {
+    if (DF_RARELY(token == 0 && job.has_pre && !piece.sequence.fresh && channel < strip.size)) {
         channel = kept(strip.channel + channel);
-        DF_UNROLL
-        for (int i = 0; i < DF_HISTORY_ROWS; i++) {
-            raw.row[i] =
-                gather<Element>(df_history_row(&job, sequence.slot, piece.oldest, i, channel));
+        if (job.histories.rows.type == DF_TYPE_F32) {
+            gather_history<Element, 4>(raw, job, piece, channel);
+        } else {
+            gather_history<Element, 2>(raw, job, piece, channel);
         }
     }
+}
+
+// Starts loading four channels of a strip from `token` on. Tokens outside the sequence are zero.
+DF_KERNEL_FN RawRows load_raw(const df_job &job, const df_sequence &sequence, df_strip strip,
+                              int token, int channel, bool aligned) {
+    const int first = token - DF_HISTORY_ROWS;
+    RawRows raw;
+    load_rows(raw.row, df_tensor_at(df_strip_input(&job, strip), sequence.begin + first, channel),
+              -first, channel < strip.size ? sequence.length - first : 0, aligned);
     return raw;
 }
 
@@ -171,8 +192,18 @@ class Convolution {
   public:
     static DF_KERNEL_FN Convolution of(const df_job &job, df_strip strip, int channel) {
         Convolution convolution;
-        load_floats(convolution.taps_, job.weights.conv, DF_TAPS * (strip.channel + channel),
-                    job.has_pre && channel < strip.size);
+        const df_tensor first = df_tensor_at(job.weights.conv, strip.channel + channel, 0);
+        const bool is_present = job.has_pre && channel < strip.size;
+        if (job.weights.conv_is_aligned && first.type != DF_TYPE_F32) {
+            uint32_t bits[kLaneChannels * DF_TAPS] = {};
+            DF_UNROLL
+            for (int i = 0; i < kLaneChannels * DF_TAPS; i += DF_TAPS) {
+                load_four_if(is_present, first.data + offset32(i, 2), 2, bits + i);
+            }
+            widen_paired_taps(bits, first.type, convolution.taps_);
+        } else {
+            load_floats(convolution.taps_, first, 0, is_present);
+        }
         DF_UNROLL
         for (float &tap : convolution.taps_) {
             tap *= 0.5F;

@@ -12,15 +12,29 @@
 namespace df::chunked {
 namespace {
 
-// Takes one job through a task's chunks.
-template <class Job, class Step>
-DF_KERNEL_FN void run_chunks(const Task &task, Job &job, Step step) {
+// Takes one job through a task's chunks and its tail.
+template <class Job, class Step, class TailStep>
+DF_KERNEL_FN void run_chunks(const Task &task, Job &job, Step step, TailStep tail_step) {
     if (task.is_live()) {
-        const int chunks = task.chunks();
+        const int chunks = task.chunks() - (task.has_tail() ? 1 : 0);
         job.start(task);
         DF_NO_UNROLL
         for (int chunk = 0; chunk < chunks; chunk++) {
             step(chunk);
+        }
+        if (DF_RARELY(task.has_tail())) {
+            tail_step();
+        }
+    }
+}
+
+// Until prepare is through with a piece's first chunk, in all teams of a key head.
+DF_KERNEL_FN void wait_for_first_keys(const df_job &job, const Segment &segment, const Piece &piece,
+                                      int key_head) {
+    DF_NO_UNROLL
+    for (int team = key_head; team < segment.teams; team += job.key_heads) {
+        while (read_flag(segment.ready + offset32(piece.first_record, segment.teams) + team) == 0) {
+            __nanosleep(256);
         }
     }
 }
@@ -48,7 +62,7 @@ DF_KERNEL_FN void move_history(const ScanBlock<Variant> &block, const Task &task
         if (task.head != df_value_head(&job, key_head, 0)) {
             return;
         }
-        DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
+        wait_for_first_keys(job, block.segment, task.piece, key_head);
     }
     const df_strip strip = df_strip_of(&job, input, input == DF_V ? task.head : key_head);
     DF_NO_UNROLL
@@ -74,15 +88,16 @@ template <class Element, class Variant>
 DF_KERNEL_FN void run_values(const ScanBlock<Variant> &block, int warp) {
     Values<Element, Variant> values(block, warp);
     for_own_tasks(block, [&](const Task &task) {
-        run_chunks(task, values, [&](int chunk) {
+        const auto give_chunk = [&](int chunk) {
             values.give_chunk(task);
-            if (chunk == 0 && warp == 0) {
+            if (chunk == 0 && warp == 0 && task.piece.first_token == 0) {
                 end_turn(block.pipeline.history_is_read, task.number);
             }
-        });
-        if (!task.is_live() && warp == 0) {
+        };
+        if (warp == 0 && (!task.is_live() || task.piece.first_token > 0)) {
             end_turn(block.pipeline.history_is_read, task.number);
         }
+        run_chunks(task, values, give_chunk, [&] { values.give_tail(task); });
     });
 }
 
@@ -90,7 +105,9 @@ template <class Element, class Variant>
 DF_KERNEL_FN void run_outputs(const ScanBlock<Variant> &block, int warp) {
     Outputs<Element, Variant> outputs(block, warp);
     for_own_tasks(block, [&](const Task &task) {
-        run_chunks(task, outputs, [&](int /*chunk*/) { outputs.take_chunk(); });
+        run_chunks(
+            task, outputs, [&](int /*chunk*/) { outputs.take_chunk(); },
+            [&] { outputs.take_tail(task); });
         zero_if_skipped(block, task, warp);
     });
 }
@@ -98,7 +115,13 @@ DF_KERNEL_FN void run_outputs(const ScanBlock<Variant> &block, int warp) {
 template <class Variant> DF_KERNEL_FN void run_loader(const ScanBlock<Variant> &block) {
     Loader<Variant> loader(block, 0);
     Dispatcher<Variant>(block).for_own_tasks([&](const Task &task) {
-        run_chunks(task, loader, [&](int /*chunk*/) { loader.request_chunk(); });
+        if (task.is_live()) {
+            loader.start(task);
+            DF_NO_UNROLL
+            for (int left = task.chunks(); left > 0; left--) {
+                loader.request_chunk();
+            }
+        }
     });
     // The next kernel takes this one's end for the end of all before it.
     DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
@@ -111,7 +134,8 @@ DF_KERNEL_FN void run_histories(const ScanBlock<Variant> &block, int input) {
         const df_sequence &sequence = task.piece.sequence;
         if (input == DF_V) {
             if (task.number > 0 && task.is_live() && !sequence.fresh) {
-                prefetch_state(block.job, initial_view(block.job, sequence.slot, task.head),
+                float *state = df_initial_state_of(&block.job, sequence.slot, task.head);
+                prefetch_state(block.job, pooled_view(block.job, block.segment, state),
                                block.first_channel(), block.channels());
             }
             wait_for_turn(block.pipeline.history_is_read, task.number);
@@ -128,12 +152,13 @@ DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
     // Prepare may still be running. It let this kernel start only after all earlier ones had ended
     // and the pieces were written, and it flags each record.
     let_later_kernels_start();
-    if (warp == kLoaderWarp) {
-        const Dispatcher<Variant> dispatcher(block);
-        block.pipeline.init_barriers(block.segment.parts);
+    if (is_elected()) {
+        block.pipeline.init_barriers(warp, block.segment.parts);
         publish_barriers();
+    }
+    if (warp == kLoaderWarp) {
         warp_barrier();
-        dispatcher.post_fixed();
+        Dispatcher<Variant>(block).post_fixed();
     } else if (warp == 0) {
         forget_cached_lines(block.segment);
     }
@@ -165,8 +190,8 @@ DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
 
 template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block, int warp) {
     wait_for_earlier_kernels();
-    if (warp == 0) {
-        block.pipeline.init_barriers(1);
+    if (lane_index() == 0) {
+        block.pipeline.init_barriers(warp, 1);
     }
     block_barrier();
     if (warp < Portable::kScanWarps) {
@@ -183,6 +208,7 @@ template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block,
             return;
         }
         const int chunks = task.chunks();
+        const int tail = task.has_tail() ? chunks - 1 : chunks;
         loader.start(task);
         values.start(task);
         outputs.start(task);
@@ -191,11 +217,15 @@ template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block,
             if (chunk + 1 >= 0 && chunk + 1 < chunks) {
                 loader.request_chunk();
             }
-            if (chunk >= 0) {
+            if (chunk == tail) {
+                outputs.take_tail(task);
+            } else if (chunk >= 0) {
                 outputs.take_chunk();
             }
-            if (chunk + Portable::kTiles < chunks) {
+            if (chunk + Portable::kTiles < tail) {
                 values.give_chunk(task);
+            } else if (chunk + Portable::kTiles < chunks) {
+                values.give_tail(task);
             }
         }
         // The first warp has read v's history.
@@ -206,14 +236,22 @@ template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block,
 }
 
 template <class Element, class Variant>
+DF_KERNEL_FN void run_block(const df_job &job, const Segment &segment) {
+    const auto index = static_cast<uint32_t>(warp_uniform(static_cast<int>(blockIdx.x)));
+    const auto parts = static_cast<uint32_t>(segment.parts);
+    const ScanBlock<Variant> block = {job, segment, shared_memory<Pipeline<Variant>>(),
+                                      static_cast<int>(index / parts),
+                                      static_cast<int>(index % parts)};
+    run<Element>(block, warp_uniform(static_cast<int>(threadIdx.x / 32)) & 31);
+}
+
+template <class Element, class Variant, bool kIsTuned>
 __global__ void __launch_bounds__(32 * Variant::kWarps, 1)
     scan(const __grid_constant__ df_job job, const __grid_constant__ Segment segment) {
-    if constexpr (DF_HAS_WGMMA || !Variant::kIsHopper) {
-        const ScanBlock<Variant> block = {
-            job, segment, shared_memory<Pipeline<Variant>>(),
-            warp_uniform(static_cast<int>(blockIdx.x / segment.parts)),
-            warp_uniform(static_cast<int>(blockIdx.x % segment.parts))};
-        run<Element>(block, warp_uniform(static_cast<int>(threadIdx.x / 32)) & 31);
+    if constexpr (DF_HAS_WGMMA && kIsTuned) {
+        run_block<Element, Variant>(tuned_job<Element>(job), tuned_segment(segment));
+    } else if constexpr (DF_HAS_WGMMA || !Variant::kIsHopper) {
+        run_block<Element, Variant>(job, segment);
     }
 }
 
@@ -225,22 +263,35 @@ struct Form {
     int threads;
 };
 
-template <class Variant> Form form(const char *bf16_name, const char *f16_name) noexcept {
-    return {{{bf16_name, scan<Bf16, Variant>, sizeof(Pipeline<Variant>)},
-             {f16_name, scan<F16, Variant>, sizeof(Pipeline<Variant>)}},
+template <class Variant, bool kIsTuned = false>
+Form form(const char *bf16_name, const char *f16_name) noexcept {
+    return {{{bf16_name, scan<Bf16, Variant, kIsTuned>, sizeof(Pipeline<Variant>)},
+             {f16_name, scan<F16, Variant, kIsTuned>, sizeof(Pipeline<Variant>)}},
             32 * Variant::kWarps};
 }
 
 Form hopper[] = {form<Hopper<64>>("chunked_scan_sm90_64_bf16", "chunked_scan_sm90_64_f16"),
                  form<Hopper<128>>("chunked_scan_sm90_bf16", "chunked_scan_sm90_f16"),
                  form<Hopper<256>>("chunked_scan_sm90_256_bf16", "chunked_scan_sm90_256_f16")};
+Form tuned = form<Hopper<DF_TUNED_HEAD_SIZE>, true>("chunked_scan_sm90_tuned_bf16",
+                                                    "chunked_scan_sm90_tuned_f16");
 Form portable = form<Portable>("chunked_scan_bf16", "chunked_scan_f16");
+
+// A column for each value head. Its rows share the pieces, and fill a few waves.
+dim3 grid_by_head(const df_job &job, const Segment &segment) {
+    const int waves = 4;
+    return dim3(job.value_heads,
+                df_min(segment.most_pieces,
+                       df_ceil_div(waves * current_device().multiprocessors, job.value_heads)));
+}
 
 } // namespace
 
 df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment) {
     const bool is_hopper = uses_warp_groups(context);
-    Form &form = is_hopper ? by_key_columns(hopper, segment) : portable;
+    Form &form = has_tuned_form(job, segment) ? tuned
+                 : is_hopper                  ? by_key_columns(hopper, segment)
+                                              : portable;
     Kernel &kernel = form.kernels.of(job);
     return kernel.launch(
         context,

@@ -9,24 +9,16 @@ namespace df::chunked {
 struct StateView {
     float *data;
     int64_t value_stride, key_stride;
+    bool is_aligned;
 };
 
-DF_KERNEL_FN StateView slot_view(const df_job &job, int slot, int head) {
-    return {df_state_of(&job, slot, head), job.states.value_stride, job.states.key_stride};
-}
-
-DF_KERNEL_FN StateView initial_view(const df_job &job, int slot, int head) {
-    return {df_initial_state_of(&job, slot, head), job.states.value_stride, job.states.key_stride};
+// Of a head in the pool.
+DF_KERNEL_FN StateView pooled_view(const df_job &job, const Segment &segment, float *head) {
+    return {head, job.states.value_stride, job.states.key_stride, segment.states_are_aligned};
 }
 
 DF_KERNEL_FN StateView carry_view(const df_job &job, float *carry, int head) {
-    return {carry + offset32(head, state_floats(job)), job.key_size, 1};
-}
-
-// Where the state waits for what follows a piece.
-DF_KERNEL_FN StateView view_after(const df_job &job, const Piece &piece, int head) {
-    return piece.state_after ? carry_view(job, piece.state_after, head)
-                             : slot_view(job, piece.sequence.slot, head);
+    return {carry + offset32(head, state_floats(job)), job.key_size, 1, true};
 }
 
 // A warp brings `rows` rows of a state into the L2 cache, from row `first` on.
@@ -76,12 +68,11 @@ template <int kBlocks> struct StateRows {
     // Calls action(own, stored) on pairs of elements where the layout allows, else on single ones.
     template <class Action>
     DF_KERNEL_FN void visit(const df_job &job, StateView view, Action action) {
-        if (view.key_stride != 1 || view.value_stride % 2 != 0 ||
-            reinterpret_cast<uintptr_t>(view.data) % sizeof(float2) != 0) {
+        if (!view.is_aligned) {
             visit_elements(job, view, action);
             return;
         }
-        visit_pairs(job, {view.data, view.value_stride, 1}, [&](float2 &own, auto *stored) {
+        visit_pairs(job, {view.data, view.value_stride, 1, true}, [&](float2 &own, auto *stored) {
             action(own, *reinterpret_cast<float2 *>(stored));
         });
     }

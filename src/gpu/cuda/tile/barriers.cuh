@@ -90,19 +90,18 @@ DF_KERNEL_FN int count_in_block(int *counter) {
     return before;
 }
 
+// Like start_copy_16, but it brings zeros and reads nothing unless `is_present`.
+DF_KERNEL_FN void start_copy_16_or_zeros(void *shared, const void *global, bool is_present) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_offset(shared)),
+                 "l"(global), "r"(is_present ? 16 : 0)
+                 : "memory");
+}
+
 // Closes a group of this thread's start_copy_16 calls, which may be empty.
 DF_KERNEL_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending> DF_KERNEL_FN void wait_for_all_copies_but() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// True in one lane of the warp. From sm_90 on.
-DF_KERNEL_FN bool elect_one() {
-    uint32_t elected;
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(elected));
-    return elected != 0;
 }
 
 } // namespace df::tile
