@@ -86,7 +86,9 @@ bool is_aligned(df_tensor tensor, int bytes) {
            (reinterpret_cast<uintptr_t>(tensor.data) | tensor.row_bytes) % bytes == 0;
 }
 
-void note_alignments(const df_job &job, Segment &segment) {
+void note_alignments(const df_context *context, const df_job &job, Segment &segment) {
+    segment.buffers_keys = uses_warp_groups(context) && is_aligned(job.inputs[DF_Q], 16) &&
+                           is_aligned(job.inputs[DF_K], 16);
     segment.keys_are_aligned = is_aligned(job.inputs[DF_Q], 8) && is_aligned(job.inputs[DF_K], 8);
     segment.values_are_aligned = is_aligned(job.inputs[DF_V], 8);
     segment.value_runs_are_aligned = is_aligned(job.inputs[DF_V], 16);
@@ -106,7 +108,7 @@ void share_out(const df_context *context, const df_job &job, Segment &segment) {
     if (!uses_warp_groups(context) || !may_start_early(context)) {
         return;
     }
-    const int item_ns = 2200 + 8 * segment.key_columns + 1050 * std::min(job.group, kTeamHeads);
+    const int item_ns = 1700 + 8 * segment.key_columns + 1050 * std::min(job.group, kTeamHeads);
     const int chunk_ns = 600 + 11 * segment.key_columns / 2;
     segment.items_a_chunk = static_cast<float>(chunk_ns) / static_cast<float>(item_ns);
     // Where the scan leaves room for prepare to nearly keep up with it, both start at once.
@@ -144,7 +146,7 @@ df_status run(const df_context *context, const df_job &job) {
     Segment segment = shape_segment(context, job);
     const int capacity = segment_capacity(job, segment);
     lay_out(job, capacity, reinterpret_cast<uintptr_t>(context->workspace), segment);
-    note_alignments(job, segment);
+    note_alignments(context, job, segment);
 
     const int total = chunk_count(job.batch);
     const int chunks = df_ceil_div(total, df_ceil_div(total, capacity));

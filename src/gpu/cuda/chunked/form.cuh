@@ -19,7 +19,7 @@ inline bool has_tuned_form(const df_job &job, const Segment &segment) {
            job.value_size == DF_TUNED_HEAD_SIZE && stops_only_at_ends(job.batch) &&
            job.weights.conv_is_aligned && job.weights.conv.type == job.output.type &&
            job.states.value_stride == DF_TUNED_HEAD_SIZE && segment.states_are_aligned &&
-           segment.keys_are_aligned && segment.value_runs_are_aligned &&
+           segment.buffers_keys && segment.value_runs_are_aligned &&
            segment.gate_runs_are_aligned && segment.output_runs_are_aligned;
 }
 
@@ -44,7 +44,7 @@ template <class Element> DF_KERNEL_FN df_job tuned_job(const df_job &given) {
 
 DF_KERNEL_FN Segment tuned_segment(Segment segment) {
     segment.parts = kTunedParts;
-    segment.keys_are_aligned = segment.values_are_aligned = segment.states_are_aligned = true;
+    segment.buffers_keys = segment.states_are_aligned = true;
     segment.value_runs_are_aligned = true;
     segment.gate_runs_are_aligned = segment.output_runs_are_aligned = true;
     return segment;

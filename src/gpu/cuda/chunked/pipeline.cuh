@@ -28,7 +28,7 @@ template <int kKeyColumns> struct Hopper {
     static constexpr int kScanWarps = kWidth / kBlock;
     static constexpr int kOutputWarps = kIsWide ? 4 : 8;
     static constexpr int kWarps =
-        kScanWarps + kValueWarps + kOutputWarps + 4; // loading and histories
+        kScanWarps + kValueWarps + kOutputWarps + 4; // tasks, loading and histories
     static constexpr int kScanRegisters = kIsWide ? 256 : 216;
     static constexpr int kValueRegisters = kIsWide ? 112 : 96;
     static constexpr int kOutputRegisters = kIsWide ? 104 : 64;
@@ -62,8 +62,6 @@ template <int kColumns> struct Stage {
     KeyRecord<kColumns> keys;
     HeadRecord head;
 };
-
-constexpr int kRunChannels = 8;
 
 struct alignas(16) ChannelRun {
     uint32_t pair[kRunChannels / 2];
@@ -107,7 +105,7 @@ template <class Variant> struct Pipeline {
     float drawn[2][Variant::kMostParts];
 
     Barrier has_task[kPostedTasks], history_is_read[kPostedTasks], task_is_done[kPostedTasks];
-    Barrier has_drawn[2];
+    Barrier wants_task, has_drawn[2];
     Barrier stage_is_full[Variant::kStages], stage_is_free[Variant::kStages];
     Barrier stage_is_free_in_cluster[Variant::kStages];
     Barrier has_values[Variant::kTiles], has_outputs[Variant::kTiles],
@@ -124,7 +122,7 @@ template <class Variant> struct Pipeline {
     }
 
     // By one thread of every warp. A barrier takes tens of cycles, so they share the work. Those of
-    // the first task fall to the loading warp.
+    // the first task fall to the warp that posts it.
     DF_KERNEL_FN void init_barriers(uint32_t warp, int parts) {
         if (const uint32_t i = warp - (Variant::kWarps - kPostedTasks); i < kPostedTasks) {
             has_task[i].init(32);
@@ -147,6 +145,7 @@ template <class Variant> struct Pipeline {
             has_mail[i][1].init(1);
         }
         if (warp == Variant::kWarps - kPostedTasks - 1) {
+            wants_task.init(32);
             has_drawn[0].init(1);
             has_drawn[1].init(1);
         }

@@ -4,6 +4,7 @@
 // warps, in two phases. The long solves of one item run beside the convolutions of the next.
 #include "gpu/cuda/chunked/kernels.cuh"
 
+#include "gpu/cuda/chunked/key_inputs.cuh"
 #include "gpu/cuda/chunked/plan.cuh"
 #include "gpu/cuda/chunked/solve.cuh"
 #include "gpu/cuda/chunked/tail.cuh"
@@ -32,6 +33,7 @@ template <class Element, int kColumns> struct Shared {
     PerLane<Convolution> convolutions[kStrips][kPasses<kColumns>];
     Plan<kWarps> plan;
     int next_task, solved;
+    KeyInputs<kColumns> inputs[kStrips]; // absent without buffers_keys
 };
 
 // NOLINTBEGIN(clang-analyzer-security.ArrayBound): it cannot see that heads <= kTeamHeads
@@ -91,6 +93,8 @@ template <class Element, int kColumns> struct Block {
         }
     }
 
+    DF_KERNEL_FN bool buffers_keys() const { return DF_HAS_WGMMA && segment.buffers_keys; }
+
     DF_KERNEL_FN int value_head(const Item &item, int member) const {
         return item.first_head + member * (job.tiled_heads ? job.key_heads : 1);
     }
@@ -131,6 +135,9 @@ template <class Element, int kColumns> struct Block {
         if (job.has_pre && lane_channel() < strip.size) {
             prefetch(df_tensor_at(job.weights.conv, strip.channel + lane_channel(), 0).data);
         }
+        if (job.batch.has_no_indices && !job.journal.cursors && chunk == 0) {
+            prefetch_history(job, Piece{}, strip);
+        }
         if (job.makes_decay) {
             prefetch(column_at(job.weights.decay, head));
             prefetch(column_at(job.weights.dt_bias, head));
@@ -141,7 +148,12 @@ template <class Element, int kColumns> struct Block {
     DF_KERNEL_FN void multiply_and_look_ahead(const Item &item, const Item &next, int side) const {
         const int inverts = 2 * item.heads;
         const int products = item.heads > 0 && !item.is_tail ? inverts + kDotTasks : 0;
-        const int look_aheads = next.heads > 0 ? kStrips + next.heads : 0;
+        if (buffers_keys() && next.heads > 0) {
+            const int index = warp % kStrips;
+            shared.inputs[index].template start_copies<kThreads / kStrips>(
+                job, shared.plan.piece(next).sequence, strip_of(next.key_head, index), next.token,
+                32 * (warp / kStrips) + lane_index());
+        }
         if (threadIdx.x == 0) {
             shared.next_task = kWarps;
             shared.solved = 0;
@@ -155,36 +167,47 @@ template <class Element, int kColumns> struct Block {
                 take_two_dots(shared.dots, shared.keys, 2 * (task - inverts), job.q_scale);
             }
         }
-        if (const int task = kWarps - 1 - warp; task < look_aheads) {
-            look_ahead(next, task, next.key_head != item.key_head, 1 - side);
+        if (next.heads > 0) {
+            look_ahead(next, kWarps - 1 - warp, next.key_head != item.key_head, 1 - side);
         }
+        wait_for_copies();
     }
 
     DF_KERNEL_FN void look_ahead(const Item &item, int task, bool changes_weights, int side) const {
-        const df_sequence &sequence = shared.plan.piece(item).sequence;
-        const int row = sequence.begin + item.token;
-        const int member = task - kStrips;
-        if (member >= 0 && DF_RARELY(item.is_tail)) {
-            write_tail_gates(job, sequence, value_head(item, member), record(item, member));
-            return;
+        if (task < item.heads) {
+            look_ahead_at_gates(item, task, side);
+        } else if (const int index = task - item.heads; index < kStrips) {
+            look_ahead_at_strip(item, index, changes_weights);
+        } else if (buffers_keys() && item.token == 0 && index < 2 * kStrips) {
+            shared.inputs[index - kStrips].template put_history<Element>(
+                job, shared.plan.piece(item), strip_of(item.key_head, index - kStrips));
         }
-        if (member >= 0) {
-            write_gates(job, value_head(item, member), row,
+    }
+
+    DF_KERNEL_FN void look_ahead_at_gates(const Item &item, int member, int side) const {
+        const df_sequence &sequence = shared.plan.piece(item).sequence;
+        if (DF_RARELY(item.is_tail)) {
+            write_tail_gates(job, sequence, value_head(item, member), record(item, member));
+        } else {
+            write_gates(job, value_head(item, member), sequence.begin + item.token,
                         df_min(sequence.length - item.token, kChunk), shared.gates[side][member],
                         record(item, member));
-            return;
         }
-        if (item.token == 0) {
-            prefetch_history(job, shared.plan.piece(item), strip_of(item.key_head, task));
-        }
+    }
+
+    DF_KERNEL_FN void look_ahead_at_strip(const Item &item, int index, bool changes_weights) const {
+        const df_strip strip = strip_of(item.key_head, index);
         for (int pass = 0; changes_weights && pass < kPasses<kColumns>; pass++) {
-            shared.convolutions[task][pass].set(
-                Convolution::of(job, strip_of(item.key_head, task), channel_of_pass(pass)));
+            shared.convolutions[index][pass].set(
+                Convolution::of(job, strip, channel_of_pass(pass)));
         }
         if (const Item &later = *Plan<kWarps>::item_after(&item); later.heads > 0) {
             const df_sequence &its = shared.plan.piece(later).sequence;
-            prefetch_inputs(later.key_head, later.first_head, task, its.begin + later.token,
+            prefetch_inputs(later.key_head, later.first_head, index, its.begin + later.token,
                             its.begin + its.length);
+            if (later.token == 0) {
+                prefetch_history(job, shared.plan.piece(later), strip_of(later.key_head, index));
+            }
         }
     }
 
@@ -235,20 +258,28 @@ template <class Element, int kColumns> struct Block {
             tail_keys(segment.key_record<kColumns>(item.index))[input]);
     }
 
+    // `token` counts from the chunk's first.
+    DF_KERNEL_FN RawRows raw_rows(const Item &item, int index, int token, int channel) const {
+        if (buffers_keys()) {
+            return shared.inputs[index].take(token, channel);
+        }
+        const Piece &piece = shared.plan.piece(item);
+        const df_strip strip = strip_of(item.key_head, index);
+        RawRows raw = load_raw(job, piece.sequence, strip, item.token + token, channel,
+                               segment.keys_are_aligned);
+        add_history<Element>(raw, job, piece, strip, item.token + token, channel);
+        return raw;
+    }
+
     // Eight rows of the key record a lane. q_scale comes later, in f32.
     DF_KERNEL_FN void write_key_rows(const Item &item, uint32_t task) const {
         const uint32_t key_row = kTaskRows * task + static_cast<uint32_t>(lane_index()) /
                                                         kRowLanes<kColumns> * kWarpTokens;
-        const Piece &piece = shared.plan.piece(item);
         const uint32_t strip = kTaskRows * task / kChunk;
         RawRows raw[kPasses<kColumns>];
         DF_UNROLL
         for (int pass = 0; pass < kPasses<kColumns>; pass++) {
-            const df_strip source = strip_of(item.key_head, strip);
-            const int token = item.token + static_cast<int>(key_row % kChunk);
-            raw[pass] = load_raw(job, piece.sequence, source, token, channel_of_pass(pass),
-                                 segment.keys_are_aligned);
-            add_history<Element>(raw[pass], job, piece, source, token, channel_of_pass(pass));
+            raw[pass] = raw_rows(item, strip, key_row % kChunk, channel_of_pass(pass));
         }
         Channels x[kPasses<kColumns>][kWarpTokens];
         DF_UNROLL
@@ -293,7 +324,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
 }
 
-static_assert(sizeof(Shared<F16, kPortableColumns>) <= kLeastSharedBytes);
+constexpr int kPortableInputBytes = kStrips * sizeof(KeyInputs<kPortableColumns>);
+static_assert(sizeof(Shared<F16, kPortableColumns>) - kPortableInputBytes <= kLeastSharedBytes);
 
 template <int kColumns, bool kIsTuned = false>
 TypedKernels form(const char *bf16_name, const char *f16_name) noexcept {
@@ -315,9 +347,9 @@ df_status launch_prepare(const df_context *context, const df_job &job, const Seg
     const bool has_pairs = segment.parts > 1 && uses_warp_groups(context) && blocks % 2 == 0;
     Kernel &kernel =
         (has_tuned_form(job, segment) ? tuned : by_key_columns(forms, segment)).of(job);
-    return kernel.launch(context,
-                         {dim3(blocks), kThreads, kernel.typical_shared_bytes(), has_pairs ? 2 : 1},
-                         job, segment);
+    const int bytes =
+        kernel.typical_shared_bytes() - (uses_warp_groups(context) ? 0 : kPortableInputBytes);
+    return kernel.launch(context, {dim3(blocks), kThreads, bytes, has_pairs ? 2 : 1}, job, segment);
 }
 
 } // namespace df::chunked

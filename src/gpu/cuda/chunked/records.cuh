@@ -129,6 +129,7 @@ struct Segment {
     bool keys_are_aligned, values_are_aligned;
     bool value_runs_are_aligned, gate_runs_are_aligned, output_runs_are_aligned;
     bool states_are_aligned;
+    bool buffers_keys; // prepare has KeyInputs
 
     template <int kColumns> DF_KERNEL_FN KeyRecord<kColumns> &key_record(int index) const {
         return reinterpret_cast<KeyRecord<kColumns> *>(keys)[index];

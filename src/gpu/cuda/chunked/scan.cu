@@ -113,13 +113,21 @@ DF_KERNEL_FN void run_outputs(const ScanBlock<Variant> &block, int warp) {
 }
 
 template <class Variant> DF_KERNEL_FN void run_loader(const ScanBlock<Variant> &block) {
+    // The next task is drawn this many chunks early, so that its inputs come in time.
+    constexpr int kLead = 2;
     Loader<Variant> loader(block, 0);
-    Dispatcher<Variant>(block).for_own_tasks([&](const Task &task) {
-        if (task.is_live()) {
-            loader.start(task);
-            DF_NO_UNROLL
-            for (int left = task.chunks(); left > 0; left--) {
-                loader.request_chunk();
+    for_own_tasks(block, [&](const Task &task) {
+        if (!task.is_live()) {
+            block.pipeline.wants_task.arrive();
+            return;
+        }
+        const int lead = df_min(task.chunks() - 1, kLead);
+        loader.start(task);
+        DF_NO_UNROLL
+        for (int left = task.chunks() - 1; left >= 0; left--) {
+            loader.request_chunk();
+            if (left == lead) {
+                block.pipeline.wants_task.arrive();
             }
         }
     });
@@ -127,12 +135,12 @@ template <class Variant> DF_KERNEL_FN void run_loader(const ScanBlock<Variant> &
     DF_SM90_PTX("griddepcontrol.wait;" ::: "memory");
 }
 
-// The warp for v also asks for the states of the tasks that wait their turn.
+// One warp has q and k. The other has v, and asks for the states of the tasks that wait their turn.
 template <class Variant>
-DF_KERNEL_FN void run_histories(const ScanBlock<Variant> &block, int input) {
+DF_KERNEL_FN void run_histories(const ScanBlock<Variant> &block, bool has_values) {
     for_own_tasks(block, [&](const Task &task) {
         const df_sequence &sequence = task.piece.sequence;
-        if (input == DF_V) {
+        if (has_values) {
             if (task.number > 0 && task.is_live() && !sequence.fresh) {
                 float *state = df_initial_state_of(&block.job, sequence.slot, task.head);
                 prefetch_state(block.job, pooled_view(block.job, block.segment, state),
@@ -140,7 +148,10 @@ DF_KERNEL_FN void run_histories(const ScanBlock<Variant> &block, int input) {
             }
             wait_for_turn(block.pipeline.history_is_read, task.number);
         }
-        move_history(block, task, input);
+        DF_NO_UNROLL
+        for (int input = has_values ? DF_V : DF_Q; input <= (has_values ? DF_V : DF_K); input++) {
+            move_history(block, task, input);
+        }
     });
 }
 
@@ -148,7 +159,7 @@ template <class Element, int kColumns>
 DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
     using Variant = Hopper<kColumns>;
     constexpr int kFirstOutputWarp = Variant::kScanWarps + kValueWarps;
-    constexpr int kLoaderWarp = kFirstOutputWarp + Variant::kOutputWarps;
+    constexpr int kTaskWarp = kFirstOutputWarp + Variant::kOutputWarps;
     // Prepare may still be running. It let this kernel start only after all earlier ones had ended
     // and the pieces were written, and it flags each record.
     let_later_kernels_start();
@@ -156,7 +167,7 @@ DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
         block.pipeline.init_barriers(warp, block.segment.parts);
         publish_barriers();
     }
-    if (warp == kLoaderWarp) {
+    if (warp == kTaskWarp) {
         warp_barrier();
         Dispatcher<Variant>(block).post_fixed();
     } else if (warp == 0) {
@@ -172,15 +183,17 @@ DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
     } else if (warp < kFirstOutputWarp) {
         shrink_registers<Variant::kValueRegisters>();
         run_values<Element>(block, warp - Variant::kScanWarps);
-    } else if (warp < kLoaderWarp) {
+    } else if (warp < kTaskWarp) {
         shrink_registers<Variant::kOutputRegisters>();
         run_outputs<Element>(block, warp - kFirstOutputWarp);
     } else {
         shrink_registers<Variant::kLoaderRegisters>();
-        if (warp == kLoaderWarp) {
+        if (warp == kTaskWarp) {
+            Dispatcher<Variant>(block).post_others();
+        } else if (warp == kTaskWarp + 1) {
             run_loader(block);
         } else {
-            run_histories(block, warp - kLoaderWarp - 1);
+            run_histories(block, warp == kTaskWarp + 2);
         }
     }
     // The other blocks may still have to arrive at this one's barriers.

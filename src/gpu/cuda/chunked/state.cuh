@@ -27,8 +27,12 @@ DF_KERNEL_FN void prefetch_state(const df_job &job, StateView view, int first, i
     const bool is_by_value = view.key_stride == 1;
     const int64_t stride = is_by_value ? view.value_stride : view.key_stride;
     const float *data = view.data + first * view.value_stride;
-    DF_NO_UNROLL
-    for (int line = lane_index(); line < (is_by_value ? rows : job.key_size); line += 32) {
+    if (view.is_aligned && view.value_stride == job.key_size) {
+        prefetch_range(data, rows * job.key_size * static_cast<int>(sizeof(float)), lane_index());
+        return;
+    }
+    DF_NO_UNROLL for (int line = lane_index(); line < (is_by_value ? rows : job.key_size);
+                      line += 32) {
         DF_NO_UNROLL
         for (int i = 0; i < (is_by_value ? job.key_size : rows); i += kLineFloats) {
             prefetch(data + line * stride + i);

@@ -6,7 +6,7 @@
 namespace df::chunked {
 
 // On Hopper a cluster stays until no task is left, so that one task's start overlaps the end of the
-// one before. The loading warp of each block runs this, and posts the tasks for the other warps.
+// one before. One warp of each block runs this, and posts the tasks for the other warps.
 template <class Variant> class Dispatcher {
   public:
     DF_KERNEL_FN explicit Dispatcher(const ScanBlock<Variant> &block)
@@ -21,19 +21,18 @@ template <class Variant> class Dispatcher {
         }
     }
 
-    template <class Action> DF_KERNEL_FN void for_own_tasks(Action action) const {
+    DF_KERNEL_FN void post_others() const {
         const uint32_t fixed = has_fixed() ? 1 : 0;
         DF_NO_UNROLL
-        for (uint32_t number = 0;; number++) {
-            if (number >= fixed) {
-                const int index = draw(number - fixed);
-                post(index, index < task_count_ ? fetch(index) : uint2{}, number);
+        for (uint32_t number = fixed;; number++) {
+            if (number > 0) {
+                block_.pipeline.wants_task.wait(number - 1);
             }
-            const Task task = block_.pipeline.task(number);
-            if (task.head < 0) {
+            const int index = draw(number - fixed);
+            post(index, index < task_count_ ? fetch(index) : uint2{}, number);
+            if (index >= task_count_) {
                 return;
             }
-            action(task);
         }
     }
 
