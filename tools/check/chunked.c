@@ -173,6 +173,10 @@ static void check_ragged(Check *check, df_gdn_shape shape, int32_t sequences, in
     for (int32_t i = 0; i < sequences; i += check->quick ? sequences : 1 + sequences / MOST_ALONE) {
         expect_same_alone(check, &problem, &got, i);
     }
+    name_step(check, "without checkpoints");
+    problem.batch.checkpoints = 0;
+    expect_bits(check, "y", run(check, &problem, &packed_layout).y, got.y,
+                problem.batch.tokens * value_width(&shape), value_width(&shape));
     end_case(check);
 }
 
@@ -263,7 +267,7 @@ static void check_overlapping_prompts(Check *check) {
     end_case(check);
 }
 
-/* More heads than run at once. Every tail commits, so its state waits in the slot. */
+/* More heads than run at once. */
 static void check_equal_prompts(Check *check, df_gdn_shape shape, int32_t sequences,
                                 int32_t length) {
     begin_case(check, "%s, %d prompts of %d", shape_text(&shape).text, sequences, length);
@@ -352,7 +356,7 @@ static void check_batches_and_faults(Check *check) {
     check_ragged(check, small_shape, 40, 700);
     check_ragged(check, shape_of(16, 48, 128, 128), 6, 200);
     check_ragged(check, shape_of(1, 2, 16, 16), 2050, 70);
-    check_equal_prompts(check, small_shape, 100, 135);
+    check_equal_prompts(check, small_shape, 101, 135); /* a segment starts with a tail */
     check_equal_prompts(check, shape_of(4, 4, 64, 64), 3, 1000);
     check_hard_inputs(check, DF_BF16);
     check_hard_inputs(check, DF_F16);
