@@ -51,7 +51,9 @@ DF_INLINE df_norm_geometry df_norm_geometry_of(DF_LOCAL const df_residual_job *j
     geometry.streams = job->tokens <= few ? 1 : DF_NORM_MAX_STREAMS;
     geometry.blocks_x = job->tokens;
     geometry.blocks_y = df_ceil_div(job->streams, geometry.streams);
-    geometry.threads = df_min(32 * df_ceil_div(job->width, DF_SUM_COLUMNS), DF_NORM_MAX_THREADS);
+    const int32_t warps = df_ceil_div(job->width, DF_SUM_COLUMNS);
+    const int32_t passes = df_ceil_div(32 * warps, DF_NORM_MAX_THREADS);
+    geometry.threads = 32 * df_ceil_div(warps, passes);
     return geometry;
 }
 

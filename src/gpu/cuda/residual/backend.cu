@@ -122,12 +122,13 @@ df_status mix_wide(const df_context *context, df_residual_job job, const Layout 
 df_status mix(const df_context *context, const df_residual_job *job, char *workspace) {
     const Layout layout(*job);
     const Operands operands = operands_of(*job);
+    const bool needs_repack =
+        !operands.is_plain || job->width != padded_width(*job) || job->rank != padded_rank(*job);
     const auto is_wide = [&](const df_residual_job &part) {
         return operands.type != DF_TYPE_F32 && !fits_thin_kernels(part, operands.type);
     };
     df_residual_job wide = *job;
-    if (is_wide(*job) && (!operands.is_plain || job->width != padded_width(*job) ||
-                          job->rank != padded_rank(*job))) {
+    if (is_wide(*job) && needs_repack) {
         DF_TRY(launch_repack(context, wide, workspace + layout.weights));
     }
     const int step = operands.type == DF_TYPE_F32 ? kTiledPartTokens : kPartTokens;

@@ -211,7 +211,7 @@ df_status launch_norm(const df_context *context, const df_residual_job *job) {
         Foresight foresight;
         if (own.down.data && own.tokens <= kMostThinTokens && may_start_early(context)) {
             const int spare = df_ceil_div(kSpareBlocks, own.streams);
-            foresight = Foresight(own, spare * own.streams, false);
+            foresight = Foresight(own, spare * own.streams);
             grid.x += spare;
         }
         return brief->launch(context, {grid, geometry.threads}, own, geometry, foresight);

@@ -10,12 +10,10 @@ class Foresight {
   public:
     Foresight() = default;
 
-    // The weights of down, and with `has_up` those of up too, for this many blocks.
-    Foresight(const df_residual_job &job, int blocks, bool has_up)
-        : ranges_{
-              range_of(job.inject_weight, job.streams, job.streams * job.width, blocks),
-              range_of(job.down, job.rank, job.streams * job.width, blocks),
-              range_of(has_up ? job.up : df_tensor{}, job.streams * job.width, job.rank, blocks)} {}
+    // The down product's weights, for this many blocks.
+    Foresight(const df_residual_job &job, int blocks)
+        : ranges_{range_of(job.inject_weight, job.streams, job.streams * job.width, blocks),
+                  range_of(job.down, job.rank, job.streams * job.width, blocks)} {}
 
     // All that spare block number `block` does.
     DF_KERNEL_FN void prefetch_share(int block) const {
@@ -52,7 +50,7 @@ class Foresight {
         return {matrix.data, units * kUnit, df_ceil_div(units, blocks) * kUnit};
     }
 
-    Range ranges_[3] = {};
+    Range ranges_[2] = {};
 };
 
 } // namespace df::residual

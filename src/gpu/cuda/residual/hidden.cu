@@ -9,6 +9,7 @@ constexpr int kTeamLanes = 16; // each takes a run of one token's row
 constexpr int kTeamSplits = 8;
 constexpr int kTeams = kMostSplits / kTeamSplits;
 constexpr int kThreads = kTeams * kTeamLanes;
+constexpr int kSumsBytes = kThreads * sizeof(StoredRun);
 static_assert(kTeamLanes * DF_RUN == kMostSplits, "a team has a token's squares, a run a lane");
 
 // The norm's scales of a team's token. Each stream has an equal share of the lanes.
@@ -99,7 +100,7 @@ template <int kType> DF_KERNEL_FN void store_as_fragments(char *place, Run hidde
 
 // The first of each `teams` teams gets the sum of them all.
 DF_KERNEL_FN Run sum_over_teams(Run sum, int teams, bool is_first) {
-    __shared__ Words sums[2][kThreads];
+    extern __shared__ Words sums[][kThreads];
     const StoredRun own = narrow(DF_TYPE_F32, sum);
     sums[0][threadIdx.x] = own.part[0];
     sums[1][threadIdx.x] = own.part[1];
@@ -183,8 +184,16 @@ df_status launch_hidden(const df_context *context, const df_residual_job &job,
     const int teams = needed + tokens * needed % 2;
     const dim3 grid(df_ceil_div(job.tokens, tokens),
                     df_ceil_div(partials.inject_column + DF_RUN, kTeamLanes * DF_RUN));
+    // Early blocks crowd onto the first free multiprocessors, unless shared memory keeps them
+    // apart.
+    const Device &device = current_device();
+    const int even_share = df_ceil_div(static_cast<int>(grid.x * grid.y), device.multiprocessors);
+    const bool is_crowded =
+        may_start_early(context) && job.tokens * job.rank > kWideTokens * kWideRank;
+    const int bytes =
+        df_max(kSumsBytes, is_crowded ? device.max_shared_bytes / (even_share + 1) : 0);
     Kernel &kernel = partials.scales ? scaling_kernel : kernels[partials.sums.type];
-    return kernel.launch(context, {grid, tokens * teams * kTeamLanes}, job, partials, hidden,
+    return kernel.launch(context, {grid, tokens * teams * kTeamLanes, bytes}, job, partials, hidden,
                          teams);
 }
 

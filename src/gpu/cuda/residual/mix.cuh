@@ -111,11 +111,6 @@ struct TokenTiles {
     }
 };
 
-// While multiprocessors would be idle, Hopper's wide blocks have one group of warps, not two.
-inline TokenTiles wide_tiles(const df_context *context, const df_residual_job &job) {
-    return TokenTiles(job, uses_hopper_kernels(context) && job.tokens <= 3 * kWideTokens / 2);
-}
-
 // If the job has xn, job.r must be a view of it. Down makes the job's write, on Hopper only, and
 // chooses the splits.
 df_status launch_wide_down(const df_context *context, const df_residual_job &job,

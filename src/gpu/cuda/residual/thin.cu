@@ -3,7 +3,6 @@
 // time. A token's sums do not depend on the other 7.
 //
 // Few warps run, so each instruction after the wait costs time: addresses are made before it.
-#include "gpu/cuda/residual/foresight.cuh"
 #include "gpu/cuda/residual/hidden.cuh"
 #include "gpu/cuda/residual/pieces.cuh"
 #include "gpu/cuda/tile/barriers.cuh"
@@ -17,6 +16,7 @@ constexpr int kBlocksAMultiprocessor = 2;
 constexpr int kRows = 16; // of weights, a warp
 constexpr int kTokens = DF_MIX_WINDOW;
 
+constexpr int kMostSixteenBitTokens = 16; // the wide kernels are faster for more
 constexpr int kMostHiddenBytes = 27 * 1024;
 
 constexpr int kDownBytes = 512; // of a row of xn, a warp
@@ -435,8 +435,9 @@ int thin_splits(const df_residual_job &job, int type) {
 
 bool fits_thin_kernels(const df_residual_job &job, int type) {
     const int hidden_bytes = job.tokens * shared_row_bytes(int64_t{job.rank} * df_type_bytes(type));
+    const int most_tokens = type == DF_TYPE_F32 ? kMostThinTokens : kMostSixteenBitTokens;
     return job.tokens <= DF_MIX_WINDOW ||
-           (job.tokens <= kMostThinTokens && thin_splits(job, type) <= kMostSplits &&
+           (job.tokens <= most_tokens && thin_splits(job, type) <= kMostSplits &&
             hidden_bytes <= kMostHiddenBytes);
 }
 

@@ -55,15 +55,13 @@ DF_KERNEL_FN int first_token_of(int warp) {
     return static_cast<int>(blockIdx.y * (blockDim.x / 32) + warp) * kWarpTokens;
 }
 
-DF_INLINE int panels_of(const df_residual_job &job) { return padded_width(job) / kPanel; }
-
-// The columns of number `index` of `count` nearly equal shares of the width's panels.
+// The columns of number `index` of `count` nearly equal shares of the width, in whole units.
 struct Share {
     int start, end;
 
-    DF_KERNEL_FN Share(const df_residual_job &job, int index, int count)
-        : start(panels_of(job) * index / count * kPanel),
-          end(panels_of(job) * (index + 1) / count * kPanel) {}
+    DF_KERNEL_FN Share(const df_residual_job &job, int unit, int index, int count)
+        : start(padded_width(job) / unit * index / count * unit),
+          end(padded_width(job) / unit * (index + 1) / count * unit) {}
 };
 
 DF_KERNEL_FN df_tensor input_at(const df_residual_job &job, int token, int stream, int column) {
@@ -174,10 +172,10 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
         return true;
     }
 
-    // Fills kRows rows from the start of `panel`. What lies outside the source reads as zero.
+    // Fills kRows rows, `offset` bytes into the stage. What lies outside the source reads as zero.
     template <int kRows>
-    DF_KERNEL_FN void copy(int panel, const WeightSource &source, int row, int depth) const {
-        const uint32_t to = stages_ + filling_.stage * kStageBytes + panel * kPanelBytes;
+    DF_KERNEL_FN void copy(int offset, const WeightSource &source, int row, int depth) const {
+        const uint32_t to = stages_ + filling_.stage * kStageBytes + offset;
         if constexpr (kHopper) {
             start_box_load(to, source.map, {depth, 0, row / kOrderedRows}, filling_barrier());
         } else {

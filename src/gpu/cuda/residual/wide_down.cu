@@ -1,5 +1,4 @@
 // The down product of a prompt; see wide.cuh. On Hopper it also makes the write.
-#include "gpu/cuda/residual/foresight.cuh"
 #include "gpu/cuda/residual/wide.cuh"
 
 namespace df::residual {
@@ -15,15 +14,14 @@ template <bool kHopper> constexpr int kInputBoxes = kHopper ? 6 : 1; // a warp
 template <bool kHopper>
 constexpr int kSharedBytes = kAlignmentBytes<kHopper> + kWeightStages<kHopper> *kStageBytes +
                              kWideWarps *kInputBoxes<kHopper> *kBoxBytes;
+constexpr int kShortPart = 256; // of the rank, which serves if no more parts are needed
 constexpr int kMostInputStages = 3;
 
 struct Sources {
     WeightSource down, inject;
     CUtensorMap streams, block, shared;
-    Foresight foresight;
+    int part_rows; // of down, a block
 };
-
-DF_KERNEL_FN int first_rank_row() { return static_cast<int>(blockIdx.z) * kWideRank; }
 
 // What a lane's two tokens multiply their block and shared outputs by.
 struct WriteFactors {
@@ -224,9 +222,12 @@ DF_KERNEL_FN void multiply_inject(Sums &sums, const Fragment &a, tile::PanelColu
 
 template <class Source>
 DF_KERNEL_FN void store_partials(const df_residual_job &job, const Partials &partials,
-                                 int first_token, const Sums (&sums)[kPanels * kSlices],
-                                 const Sums &inject_sums, const float2 (&squares)[2]) {
+                                 int first_token, int part_rows,
+                                 const Sums (&sums)[kPanels * kSlices], const Sums &inject_sums,
+                                 const float2 (&squares)[2]) {
     using Element = typename Source::Element;
+    const int first_row = static_cast<int>(blockIdx.z) * part_rows;
+    const int rows = df_min(job.rank - first_row, part_rows);
     DF_UNROLL
     for (int half = 0; half < 2; half++) {
         float total = squares[half].x + squares[half].y;
@@ -240,11 +241,10 @@ DF_KERNEL_FN void store_partials(const df_residual_job &job, const Partials &par
         row.data += blockIdx.x * partials.split_bytes;
         DF_UNROLL
         for (int i = 0; i < kWideRank / kOrderedRows; i++) {
-            const int column =
-                first_rank_row() + i * kOrderedRows + tile::lane_index() % 4 * DF_RUN;
+            const int column = first_row + i * kOrderedRows + tile::lane_index() % 4 * DF_RUN;
             store_run<true>(df_tensor_at(row, 0, column),
                             narrow(Element::kType, run_of_sums(sums, i, half)),
-                            job.rank - first_rank_row() - i * kOrderedRows);
+                            rows - i * kOrderedRows);
         }
         const df_tensor inject =
             df_tensor_at(row, 0, partials.inject_column + tile::column_of_quarter(0));
@@ -260,13 +260,15 @@ using NormRow = Words[tile::kPanelRowBytes / sizeof(Words)];
 template <class Source, bool kHopper>
 DF_KERNEL_FN void fill_weights(Ring<kHopper> &ring, const df_residual_job &job,
                                const Sources &sources, NormRow *norm_rows, int channel) {
-    if (ring.begin_fill(kStageBytes + (Source::kIsXn ? 0 : sizeof(NormRow)))) {
+    const int rows = sources.part_rows + kInjectRows;
+    if (ring.begin_fill(rows * tile::kPanelRowBytes + (Source::kIsXn ? 0 : sizeof(NormRow)))) {
         if (!Source::kIsXn) {
             ring.copy_row(norm_rows[ring.filling_stage()],
                           df_tensor_at(known_as<DF_TYPE_BF16>(job.norm), 0, channel).data);
         }
-        ring.template copy<kWideRank>(0, sources.down, first_rank_row(), channel);
-        ring.template copy<kInjectRows>(kPanels, sources.inject, 0, channel);
+        ring.template copy<kWideRank>(0, sources.down,
+                                      static_cast<int>(blockIdx.z) * sources.part_rows, channel);
+        ring.template copy<kInjectRows>(kPanels * kPanelBytes, sources.inject, 0, channel);
     }
     ring.end_fill();
 }
@@ -280,6 +282,7 @@ template <class Source, bool kHopper> struct DownSums {
     Sums inject = {};
     float2 squares[2] = {};
 
+    template <int kRows>
     DF_KERNEL_FN void start_products(Fragment (&panel)[kSlices], uint32_t stage) {
         using View = tile::PanelColumns<kWideRank>;
         Engine::begin(down, panel);
@@ -288,7 +291,9 @@ template <class Source, bool kHopper> struct DownSums {
             const Fragment &a = panel[slice];
             Engine::template multiply<Element, 8>(down, a, View{stage, slice, 0}, true);
             Engine::template multiply<Element, 8>(down + 8, a, View{stage, slice, 128}, true);
-            Engine::template multiply<Element, 4>(down + 16, a, View{stage, slice, 256}, true);
+            if (kRows > kShortPart) {
+                Engine::template multiply<Element, 4>(down + 16, a, View{stage, slice, 256}, true);
+            }
             multiply_inject<Element, kHopper>(inject, a, View{stage, slice, kWideRank});
         }
         Engine::commit();
@@ -319,6 +324,17 @@ DF_KERNEL_FN void prefetch_first_inputs(const df_residual_job &job, int first_to
     }
 }
 
+// The weights of a block's first stage. The token tiles share this work.
+DF_KERNEL_FN void prefetch_first_weights(const df_residual_job &job, int part_rows, int channel) {
+    const int first_row = static_cast<int>(blockIdx.z) * part_rows;
+    DF_NO_UNROLL
+    for (int row = first_row + static_cast<int>(blockIdx.y * blockDim.x + threadIdx.x);
+         row < df_min(first_row + part_rows, job.rank);
+         row += static_cast<int>(gridDim.y * blockDim.x)) {
+        prefetch(df_tensor_at(known_as<DF_TYPE_BF16>(job.down), row, channel).data);
+    }
+}
+
 // Block (x, y, z) takes split x of the channels, which lies within one stream, for token tile y and
 // part z of the rank.
 template <class Source, bool kHopper>
@@ -332,7 +348,8 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
     const int warp = warp_index();
     const int split = static_cast<int>(blockIdx.x);
     const int stream = split % job.streams;
-    const Share share(job, split / job.streams, partials.splits_a_stream);
+    const Share share(job, kPanel, split / job.streams, partials.splits_a_stream);
+    const int first_channel = stream * padded_width(job);
     const uint32_t panels = panels_in<kHopper>(memory);
     if (kHopper && threadIdx.x == 0) {
         prefetch_map(sources.down.map);
@@ -347,12 +364,14 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
             inputs.fill(input_stage, input_column);
         }
         if (weight_column < share.end) {
-            fill_weights<Source>(ring, job, sources, norm_rows,
-                                 stream * padded_width(job) + weight_column);
+            fill_weights<Source>(ring, job, sources, norm_rows, first_channel + weight_column);
         }
     };
     if (kHopper && !Source::kIsXn) {
         prefetch_first_inputs(job, first_token_of(warp), stream, share);
+    }
+    if (kHopper && blockDim.x < kWideThreads) {
+        prefetch_first_weights(job, sources.part_rows, first_channel + share.start);
     }
     wait_for_earlier_kernels();
 
@@ -379,7 +398,11 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
             refill(free_stage, column + kPanel, column + kPanel);
         }
         turns.take();
-        sums.start_products(panel, stage);
+        if (kHopper && sources.part_rows == kShortPart) {
+            sums.template start_products<kShortPart>(panel, stage);
+        } else {
+            sums.template start_products<kWideRank>(panel, stage);
+        }
         turns.pass(column + kPanel == share.end);
         if (kHopper) {
             refill(free_stage, column + inputs.stages() * kPanel, column + kWeightsAhead * kPanel);
@@ -387,21 +410,17 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
         sums.finish_products(panel);
         ring.release();
     }
-    store_partials<Source>(job, partials, first_token_of(warp), sums.down, sums.inject,
-                           sums.squares);
+    store_partials<Source>(job, partials, first_token_of(warp), sources.part_rows, sums.down,
+                           sums.inject, sums.squares);
     inputs.finish();
 }
 
-// Blocks past the last split are spare.
 template <class Source, bool kHopper>
 __global__ __launch_bounds__(kWideThreads,
                              1) void down_kernel(const __grid_constant__ df_residual_job job,
                                                  const __grid_constant__ Partials partials,
                                                  const __grid_constant__ Sources sources) {
-    const int spare = static_cast<int>(blockIdx.x) - partials.splits;
-    if (spare >= 0) {
-        sources.foresight.prefetch_share(spare);
-    } else if constexpr (!kHopper || DF_HAS_WGMMA) {
+    if constexpr (!kHopper || DF_HAS_WGMMA) {
         down_product<Source, kHopper>(job, partials, sources);
     }
 }
@@ -413,7 +432,7 @@ template <class Source, bool kHopper> Kernel kernel_of(const char *name) noexcep
 Kernel kernels[2][3] = DF_WIDE_KERNELS("residual_wide_down", kernel_of);
 
 df_status encode_maps(const df_residual_job &job, Sources &sources) {
-    DF_TRY(sources.down.encode(kWideRank));
+    DF_TRY(sources.down.encode(sources.part_rows));
     DF_TRY(sources.inject.encode(kInjectRows));
     const MapAxis none = {1, sizeof(Words), 1};
     DF_TRY(encode_map(&sources.streams, job.r.data, job.width,
@@ -441,25 +460,22 @@ df_status launch_wide_down(const df_context *context, const df_residual_job &job
     Sources sources = {
         {{}, job.down, job.rank, channels},
         {{}, job.inject_weight.data ? job.inject_weight : job.down, job.streams, channels}};
+    const int rank_parts = df_ceil_div(job.rank, kWideRank);
+    sources.part_rows = rank_parts * kShortPart >= job.rank ? kShortPart : kWideRank;
     if (hopper) {
         DF_TRY(encode_maps(job, sources));
     }
-    const TokenTiles tiles = wide_tiles(context, job);
+    // While multiprocessors would be idle, Hopper's blocks have one group of warps, not two.
+    const TokenTiles tiles(job, hopper && job.tokens * rank_parts <= 4 * kWideTokens);
     const bool is_one_half_tile = tiles.count == 1 && tiles.threads < kWideThreads;
-    const int rank_parts = df_ceil_div(job.rank, kWideRank);
     // More splits would cost the hidden kernel more than they save here.
     const int most_splits = df_min(tiles.most_shares() / rank_parts, is_one_half_tile ? 56 : 32);
-    partials.splits_a_stream =
-        fewest_shares(panels_of(job), df_min(most_splits / job.streams, most_stream_splits(job)));
+    partials.splits_a_stream = fewest_shares(
+        padded_width(job) / kPanel, df_min(most_splits / job.streams, most_stream_splits(job)));
     partials.splits = job.streams * partials.splits_a_stream;
     Kernel &kernel = kernels[hopper][source_index(job)];
     Geometry geometry = tiles.geometry(partials.splits, kernel.typical_shared_bytes());
     geometry.grid.z = rank_parts;
-    if (is_one_half_tile && rank_parts == 1 && may_start_early(context)) {
-        constexpr int kSpareBlocks = 8;
-        sources.foresight = Foresight(job, kSpareBlocks, true);
-        geometry.grid.x += kSpareBlocks;
-    }
     return kernel.launch(context, geometry, job, partials, sources);
 }
 

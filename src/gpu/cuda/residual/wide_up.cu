@@ -5,35 +5,44 @@ namespace df::residual {
 namespace {
 
 constexpr int64_t kElementBytes = 2;
-template <bool kHopper> constexpr int kStages = kHopper ? 4 : 2;
 
-// A step is 64 rows of weights. A stage holds kSteps of them, kDepth deep.
+// A step is kColumns rows of weights, which lie in one stream. A stage of the ring holds kSteps of
+// them, kDepth deep, and Hopper has kStages.
 
 // Warps hold all their hidden values.
 struct Shallow {
-    static constexpr int kSteps = 1, kDepth = kWideRank;
+    static constexpr int kColumns = kPanel, kSteps = 1, kDepth = kWideRank, kStages = 4;
 };
 
-// For a larger rank they hold the gates of several steps, and read the hidden values for each lot.
+// The same in smaller steps, which more blocks can share.
+struct Narrow {
+    static constexpr int kColumns = kPanel / 2, kSteps = 1, kDepth = kWideRank, kStages = 6;
+};
+
+// For a larger rank, warps hold the gates of several steps, and read the hidden values for each
+// lot.
 struct Deep {
-    static constexpr int kSteps = 4, kDepth = kPanel;
+    static constexpr int kColumns = kPanel, kSteps = 4, kDepth = kPanel, kStages = 4;
 };
 
+template <class Stage> constexpr int kRuns = Stage::kColumns / kOrderedRows; // a lane and token
+template <class Stage> constexpr int kStepBlocks = Stage::kColumns / tile::kBlock;
 template <class Stage>
-constexpr int kStageBytes = Stage::kSteps *Stage::kDepth / kPanel *kPanelBytes;
+constexpr int kStageBytes = Stage::kSteps *Stage::kColumns *Stage::kDepth *kElementBytes;
+template <class Stage, bool kHopper> constexpr int kStages = kHopper ? Stage::kStages : 2;
 template <class Stage, bool kHopper>
-constexpr int kSharedBytes = kAlignmentBytes<kHopper> + kStages<kHopper> *kStageBytes<Stage>;
+constexpr int kSharedBytes = kAlignmentBytes<kHopper> + kStages<Stage, kHopper> *kStageBytes<Stage>;
 template <class Stage, bool kHopper>
-using Ring = WeightRing<kHopper, kStages<kHopper>, kStageBytes<Stage>>;
+using Ring = WeightRing<kHopper, kStages<Stage, kHopper>, kStageBytes<Stage>>;
 
-// Steps go through the streams of one panel of columns, then to the next panel.
-struct Step {
+// Steps go through the streams of some columns, then to the next columns.
+template <class Stage> struct Step {
     int column, stream;
 
     DF_KERNEL_FN void advance(const df_residual_job &job) {
         const bool wraps = stream + 1 == job.streams;
         stream = wraps ? 0 : stream + 1;
-        column += wraps ? kPanel : 0;
+        column += wraps ? Stage::kColumns : 0;
     }
     DF_KERNEL_FN int channel(const df_residual_job &job) const {
         return stream * padded_width(job) + column;
@@ -44,14 +53,14 @@ struct Step {
 };
 
 // A lane's xn for its sums of one step, [token][run], but for each token's factor.
-template <class Source> struct Weighted {
-    Words runs[2][2];
+template <class Source, class Stage> struct Weighted {
+    Words runs[2][kRuns<Stage>];
     float factors[2]; // the norm's scale over 2 n
 
     // sigmoid(x) is (tanh(x / 2) + 1) / 2, and the hardware's tanh is as close as 16 bits need.
-    DF_KERNEL_FN void add_gated(const Sums *half_gates, Run (&mixed)[2][2]) const {
+    DF_KERNEL_FN void add_gated(const Sums *half_gates, Run (&mixed)[2][kRuns<Stage>]) const {
         DF_UNROLL
-        for (int i = 0; i < 4; i++) {
+        for (int i = 0; i < 2 * kRuns<Stage>; i++) {
             const float factor = factors[i % 2];
             const Run input = widen(Source::Element::kType, {{runs[i % 2][i / 2]}});
             Run gate = run_of_sums(half_gates, i / 2, i % 2);
@@ -67,7 +76,7 @@ template <class Source> struct Weighted {
 
 // Loads what makes xn, a step ahead of its use. A padded panel reads on in the workspace, for
 // columns that are not stored.
-template <class Source> class Input {
+template <class Source, class Stage> class Input {
   public:
     DF_KERNEL_FN Input(const df_residual_job &job, const Partials &partials, int first_token)
         : job_(job) {
@@ -81,41 +90,46 @@ template <class Source> class Input {
         norm_ = kept(df_tensor_at(job.norm, 0, column).data);
     }
 
-    DF_KERNEL_FN void prefetch_step(Step step) const {
+    DF_KERNEL_FN void prefetch_step(Step<Stage> step) const {
         // The four lanes of a token fetch the two halves of both their tokens' rows.
         const int lane = tile::lane_index();
         prefetch((lane % 2 ? rows_[1] : rows_[0]) + step.offset(job_) +
                  (lane & 2) * (16 * kElementBytes));
     }
 
-    DF_KERNEL_FN void load(Step step) {
-        constexpr int64_t kSecondRun = kOrderedRows / DF_RUN;
+    DF_KERNEL_FN void load(Step<Stage> step) {
+        constexpr int64_t kNextRun = kOrderedRows / DF_RUN;
         DF_UNROLL
         for (int half = 0; half < 2; half++) {
             const auto *row = reinterpret_cast<const Words *>(rows_[half] + step.offset(job_));
-            inputs_[half][0] = row[0];
-            inputs_[half][1] = row[kSecondRun];
+            DF_UNROLL
+            for (int run = 0; run < kRuns<Stage>; run++) {
+                inputs_[half][run] = row[run * kNextRun];
+            }
             if (!Source::kIsXn) {
                 scales_[half] = scale_rows_[half][step.stream];
-                norm_weights_[half] = reinterpret_cast<const Words *>(
-                    norm_ + step.channel(job_) * kElementBytes)[half * kSecondRun];
             }
+        }
+        DF_UNROLL
+        for (int run = 0; run < kRuns<Stage> && !Source::kIsXn; run++) {
+            norm_weights_[run] = reinterpret_cast<const Words *>(
+                norm_ + step.channel(job_) * kElementBytes)[run * kNextRun];
         }
     }
 
     // xn for the step that was loaded, which frees the loads for the next.
-    DF_KERNEL_FN Weighted<Source> take() const {
-        Weighted<Source> xn;
+    DF_KERNEL_FN Weighted<Source, Stage> take() const {
+        Weighted<Source, Stage> xn;
         DF_UNROLL
-        for (int i = 0; i < 4; i++) {
-            Words &run = xn.runs[i / 2][i % 2];
-            run = inputs_[i / 2][i % 2];
+        for (int i = 0; i < 2 * kRuns<Stage>; i++) {
+            Words &run = xn.runs[i % 2][i / 2];
+            run = inputs_[i % 2][i / 2];
             DF_UNROLL
             for (int j = 0; j < 4 && !Source::kIsXn; j++) {
-                run.word[j] = weighted(job_, run.word[j], norm_weights_[i % 2].word[j]);
+                run.word[j] = weighted(job_, run.word[j], norm_weights_[i / 2].word[j]);
             }
-            xn.factors[i / 2] =
-                0.5F * job_.inverse_streams * (Source::kIsXn ? 1.0F : scales_[i / 2]);
+            xn.factors[i % 2] =
+                0.5F * job_.inverse_streams * (Source::kIsXn ? 1.0F : scales_[i % 2]);
         }
         return xn;
     }
@@ -124,7 +138,7 @@ template <class Source> class Input {
     const df_residual_job &job_;
     const char *rows_[2], *norm_;
     const float *scale_rows_[2];
-    Words inputs_[2][2], norm_weights_[2];
+    Words inputs_[2][kRuns<Stage>], norm_weights_[kRuns<Stage>];
     float scales_[2];
 };
 
@@ -140,7 +154,7 @@ DF_KERNEL_FN void load_hidden(const Words *first, int depth, Fragment (&fragment
 
 // Adds steps to the mean, and stores it after each last stream. With `is_plain`, mixed has aligned
 // rows of the operands' type.
-template <class Source> class Mean {
+template <class Source, class Stage> class Mean {
   public:
     DF_KERNEL_FN Mean(const df_residual_job &job, int first_token, bool is_plain)
         : job_(job), token_(first_token + tile::row_of_quarter(0)), is_plain_(is_plain) {
@@ -148,7 +162,8 @@ template <class Source> class Mean {
         corner_.data = kept(corner_.data);
     }
 
-    DF_KERNEL_FN void add(const Weighted<Source> &xn, const Sums *half_gates, Step step) {
+    DF_KERNEL_FN void add(const Weighted<Source, Stage> &xn, const Sums *half_gates,
+                          Step<Stage> step) {
         xn.add_gated(half_gates, sums_);
         if (step.stream + 1 < job_.streams) {
             return;
@@ -168,11 +183,11 @@ template <class Source> class Mean {
 
     template <bool kIsPlain> DF_KERNEL_FN void store(df_tensor corner, int columns) const {
         DF_UNROLL
-        for (int i = 0; i < 4; i++) {
-            const int token = i / 2 * 8;
-            const int column = i % 2 * kOrderedRows;
+        for (int i = 0; i < 2 * kRuns<Stage>; i++) {
+            const int token = i % 2 * 8;
+            const int column = i / 2 * kOrderedRows;
             const df_tensor at = df_tensor_at(corner, token, column);
-            const StoredRun run = narrow(at.type, sums_[i / 2][i % 2]);
+            const StoredRun run = narrow(at.type, sums_[i % 2][i / 2]);
             const bool exists = token < job_.tokens - token_ && column < columns;
             if (!kIsPlain && !is_aligned_run(at, DF_RUN)) {
                 store_elements<1>(at, run, exists ? DF_RUN : 0);
@@ -194,7 +209,7 @@ template <class Source> class Mean {
     df_tensor corner_;
     int token_;
     bool is_plain_;
-    Run sums_[2][2] = {};
+    Run sums_[2][kRuns<Stage>] = {};
 };
 
 // The weights of a block's steps, on their way through the ring to the tensor cores.
@@ -203,22 +218,22 @@ template <class Source, class Stage, bool kHopper> class Weights {
     using Barriers = typename Ring<Stage, kHopper>::Barriers;
 
     DF_KERNEL_FN Weights(const df_residual_job &job, const WeightSource &up,
-                         const Input<Source> &input, Share share, uint32_t stages,
+                         const Input<Source, Stage> &input, Share share, uint32_t stages,
                          Barriers &barriers, int warp)
         : job_(job), up_(up), input_(input), ring_(stages, barriers, warp),
           turns_(warp), filling_{share.start, 0}, end_(share.end) {
         DF_NO_UNROLL
-        for (int i = 0; i < kStages<kHopper> - 1; i++) {
+        for (int i = 0; i < kStages<Stage, kHopper> - 1; i++) {
             fill();
         }
     }
 
     // By the next stage. Deep stages add to the gates, and shallow ones set them.
-    DF_KERNEL_FN void multiply(Sums (&gates)[Stage::kSteps * kSlices],
+    DF_KERNEL_FN void multiply(Sums (&gates)[Stage::kSteps * kStepBlocks<Stage>],
                                Fragment (&hidden)[Stage::kDepth / tile::kBlock], bool is_last) {
         using Engine = typename Ring<Stage, kHopper>::Engine;
-        using View = tile::PanelColumns<Stage::kSteps * kPanel>;
-        constexpr int kBlocks = kIsDeep ? 2 * kSlices : kSlices;
+        using View = tile::PanelColumns<Stage::kSteps * Stage::kColumns>;
+        constexpr int kBlocks = kIsDeep ? 2 * kSlices : kStepBlocks<Stage>;
         const uint32_t stage = ring_.acquire();
         if (!kHopper) {
             fill();
@@ -228,7 +243,7 @@ template <class Source, class Stage, bool kHopper> class Weights {
         DF_UNROLL
         for (int slice = 0; slice < Stage::kDepth / tile::kBlock; slice++) {
             DF_UNROLL
-            for (int block = 0; block < Stage::kSteps * kSlices; block += kBlocks) {
+            for (int block = 0; block < Stage::kSteps * kStepBlocks<Stage>; block += kBlocks) {
                 Engine::template multiply<typename Source::Element, kBlocks>(
                     gates + block, hidden[slice], View{stage, slice, block * tile::kBlock},
                     kIsDeep || slice > 0);
@@ -245,6 +260,7 @@ template <class Source, class Stage, bool kHopper> class Weights {
 
   private:
     static constexpr bool kIsDeep = std::is_same_v<Stage, Deep>;
+    static constexpr int kBoxBytes = Stage::kColumns * tile::kPanelRowBytes;
 
     // The last stages may hold steps of another block, whose gates are not used.
     DF_KERNEL_FN void fill() {
@@ -252,11 +268,11 @@ template <class Source, class Stage, bool kHopper> class Weights {
             return;
         }
         if (ring_.begin_fill(kStageBytes<Stage>)) {
-            Step step = filling_;
+            Step<Stage> step = filling_;
             DF_UNROLL
-            for (int panel = 0; panel < kStageBytes<Stage> / kPanelBytes; panel++) {
-                ring_.template copy<kPanel>(panel, up_, step.channel(job_),
-                                            kIsDeep ? depth_ : panel * kPanel);
+            for (int box = 0; box < kStageBytes<Stage> / kBoxBytes; box++) {
+                ring_.template copy<Stage::kColumns>(box * kBoxBytes, up_, step.channel(job_),
+                                                     kIsDeep ? depth_ : box * kPanel);
                 if (kIsDeep) {
                     step.advance(job_);
                 }
@@ -273,10 +289,10 @@ template <class Source, class Stage, bool kHopper> class Weights {
 
     const df_residual_job &job_;
     const WeightSource &up_;
-    const Input<Source> &input_;
+    const Input<Source, Stage> &input_;
     Ring<Stage, kHopper> ring_;
     Turns<kHopper> turns_;
-    Step filling_;
+    Step<Stage> filling_;
     int end_, depth_ = 0;
 };
 
@@ -290,11 +306,12 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partial
     if (kHopper && threadIdx.x == 0) {
         prefetch_map(up.map);
     }
-    const Share share(job, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
-    Input<Source> input(job, partials, first_token_of(warp));
+    const Share share(job, Stage::kColumns, static_cast<int>(blockIdx.x),
+                      static_cast<int>(gridDim.x));
+    Input<Source, Stage> input(job, partials, first_token_of(warp));
     Weights<Source, Stage, kHopper> weights(job, up, input, share, panels_in<kHopper>(memory),
                                             barriers, warp);
-    Mean<Source> mean(job, first_token_of(warp), mixed_is_plain);
+    Mean<Source, Stage> mean(job, first_token_of(warp), mixed_is_plain);
     const Words *own_hidden =
         kept(hidden_fragments(job, hidden, df_min(first_token_of(warp), job.tokens - 1)) +
              tile::lane_index());
@@ -302,10 +319,10 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partial
 
     Fragment fragments[Stage::kDepth / tile::kBlock];
     load_hidden(own_hidden, job.rank, fragments);
-    Step next = {share.start, 0};
+    Step<Stage> next = {share.start, 0};
     input.load(next);
     const auto take_input = [&] {
-        const Weighted<Source> xn = input.take();
+        const Weighted<Source, Stage> xn = input.take();
         next.advance(job);
         if (next.column < share.end) {
             input.load(next);
@@ -314,10 +331,10 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partial
     };
     DF_NO_UNROLL
     while (next.column < share.end) {
-        if constexpr (std::is_same_v<Stage, Shallow>) {
-            const Step step = next;
-            const Weighted<Source> xn = take_input();
-            Sums gates[kSlices];
+        if constexpr (Stage::kSteps == 1) {
+            const Step<Stage> step = next;
+            const Weighted<Source, Stage> xn = take_input();
+            Sums gates[kStepBlocks<Stage>];
             weights.multiply(gates, fragments, next.column >= share.end);
             mean.add(xn, gates, step);
         } else {
@@ -335,7 +352,7 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partial
             } while (depth > 0);
             DF_NO_UNROLL
             for (int i = 0; i < df_min(steps, Deep::kSteps); i++) {
-                const Step step = next;
+                const Step<Stage> step = next;
                 mean.add(take_input(), gates, step);
                 DF_UNROLL
                 for (int block = 0; block < (Deep::kSteps - 1) * kSlices; block++) {
@@ -363,23 +380,34 @@ template <class Stage> struct UpKernels {
     }
 };
 
-// [Deep]
-Kernel kernels[2][2][3] = {DF_WIDE_KERNELS("residual_wide_up", UpKernels<Shallow>::of),
-                           DF_WIDE_KERNELS("residual_deep_up", UpKernels<Deep>::of)};
+Kernel shallow_kernels[2][3] = DF_WIDE_KERNELS("residual_wide_up", UpKernels<Shallow>::of);
+Kernel deep_kernels[2][3] = DF_WIDE_KERNELS("residual_deep_up", UpKernels<Deep>::of);
+Kernel narrow_kernels[3] =
+    DF_WIDE_KERNELS_FOR("residual_narrow_up_hopper_", UpKernels<Narrow>::of, true);
 
 } // namespace
 
 df_status launch_wide_up(const df_context *context, const df_residual_job &job,
                          const Partials &partials, const df_tensor &hidden) {
     const bool hopper = uses_hopper_kernels(context);
+    // Narrow steps are less efficient, so they pay only if every block has a single one a stream.
+    const bool is_narrow = hopper && job.rank <= kWideRank &&
+                           padded_width(job) / Narrow::kColumns <= TokenTiles(job).most_shares();
+    const int columns = is_narrow ? Narrow::kColumns : kPanel;
     WeightSource up = {{}, job.up, job.streams * padded_width(job), job.rank};
     if (hopper) {
-        DF_TRY(up.encode(kPanel));
+        DF_TRY(up.encode(columns));
     }
-    Kernel &kernel = kernels[job.rank > kWideRank][hopper][source_index(job)];
-    const TokenTiles tiles = wide_tiles(context, job);
-    const Geometry geometry = tiles.geometry(fewest_shares(panels_of(job), tiles.most_shares()),
-                                             kernel.typical_shared_bytes());
+    Kernel *kernels = is_narrow              ? narrow_kernels
+                      : job.rank > kWideRank ? deep_kernels[hopper]
+                                             : shallow_kernels[hopper];
+    Kernel &kernel = kernels[source_index(job)];
+    // Hopper's blocks have one group of warps, not two, if that leaves them no more steps.
+    const int steps = padded_width(job) / columns;
+    const TokenTiles halved(job, true);
+    const TokenTiles tiles = hopper && steps <= halved.most_shares() ? halved : TokenTiles(job);
+    const Geometry geometry =
+        tiles.geometry(fewest_shares(steps, tiles.most_shares()), kernel.typical_shared_bytes());
     const bool mixed_is_plain = job.mixed.type == hidden.type && df_has_aligned_rows(job.mixed);
     return kernel.launch(context, geometry, job, partials, up, hidden, mixed_is_plain);
 }

@@ -47,9 +47,10 @@ struct WarpEngine {
         "+f"(sums[n].pair[3].x), "+f"(sums[n].pair[3].y)
 #define DF_SUMS_4(n) DF_SUMS_1(n), DF_SUMS_1((n) + 1), DF_SUMS_1((n) + 2), DF_SUMS_1((n) + 3)
 #define DF_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define DF_FIRST_16 DF_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define DF_FIRST_32                                                                                \
-    DF_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "  \
-               "%24, %25, %26, %27, %28, %29, %30, %31"
+    DF_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, "                                       \
+                "%24, %25, %26, %27, %28, %29, %30, %31"
 #define DF_FIRST_64                                                                                \
     DF_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, "    \
                 "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
@@ -67,6 +68,9 @@ struct WarpEngine {
     if constexpr (kBlocks == 1) {                                                                  \
         DF_WGMMA("m64n16k16", TYPE, "{" DF_FIRST_8 "}, {%8, %9, %10, %11}, %12", "%13", "%14",     \
                  DF_SUMS_1(0));                                                                    \
+    } else if constexpr (kBlocks == 2) {                                                           \
+        DF_WGMMA("m64n32k16", TYPE, "{" DF_FIRST_16 "}, {%16, %17, %18, %19}, %20", "%21", "%22",  \
+                 DF_SUMS_1(0), DF_SUMS_1(1));                                                      \
     } else if constexpr (kBlocks == 4) {                                                           \
         DF_WGMMA("m64n64k16", TYPE, "{" DF_FIRST_32 "}, {%32, %33, %34, %35}, %36", "%37", "%38",  \
                  DF_SUMS_4(0));                                                                    \
@@ -107,7 +111,7 @@ struct GroupEngine {
 
     template <class Element, int kBlocks, class View>
     static DF_KERNEL_FN void multiply(Sums *sums, const Fragment &a, View b, bool accumulate) {
-        static_assert(kBlocks == 1 || kBlocks == 4 || kBlocks == 8);
+        static_assert(kBlocks == 1 || kBlocks == 2 || kBlocks == 4 || kBlocks == 8);
         if constexpr (std::is_same_v<Element, Bf16>) {
             DF_WGMMA_OF_WIDTH("bf16")
         } else {
