@@ -59,8 +59,6 @@ def measure(name: str, with_peer: bool, write_back_after: int, rounds: int) -> R
         peers = [peer for layer in layers for peer in layer.peers(chunked=not case.exact)]
         require_agreement("FLA's output", peers[0](), layers[0](), 0.02)
         timers["FLA"] = graph_timer(rotation(peers), len(layers))
-        recurrences = rotation([peer.recurrence for peer in peers])
-        timers["its recurrence"] = graph_timer(recurrences, len(layers))
     ours = partial(graph_timer, rotation(layers), len(layers))
     if case.journal:
         timers["plain call"] = ours()
@@ -71,8 +69,12 @@ def measure(name: str, with_peer: bool, write_back_after: int, rounds: int) -> R
 
     times = medians(timers, rounds if len(case.lengths) < 128 else min(rounds, 3))
     df.check_faults()
-    speed_up = {"speed-up": times["FLA"] / times["deltafold"]} if with_peer else {}
-    return {"case": name, "deltafold": times.pop("deltafold"), **times, **speed_up}
+    if with_peer:
+        # Last, because FLA's whole layer runs up to 14% slower on these tensors afterwards.
+        recurrences = graph_timer(rotation([peer.recurrence for peer in peers]), len(layers))
+        times |= medians({"its recurrence": recurrences}, rounds)
+        times["speed-up"] = times["FLA"] / times["deltafold"]
+    return {"case": name, "deltafold": times.pop("deltafold"), **times}
 
 
 def main() -> None:

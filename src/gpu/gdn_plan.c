@@ -76,20 +76,33 @@ static void split_heads(const df_gpu *gpu, const df_job *job, df_window_geometry
 }
 
 /* A small batch takes a block or more for each head, to reach many multiprocessors. A large one
- * gives a block several value heads of one key head, to prepare q and k once. To move their common
- * history, those must all meet: in one block, or in one cluster. */
+ * gives a block several value heads of one key head, to prepare q and k once. */
+static int32_t fastest_members(const df_gpu *gpu, const df_job *job,
+                               const df_window_geometry *geometry) {
+    const int32_t multiprocessors = gpu->multiprocessors;
+    const int32_t key_heads = job->batch.sequences * job->key_heads;
+    const int32_t teams = df_ceil_div(job->group, 4);
+    /* Two blocks fit a multiprocessor, but clusters of them leave gaps. */
+    const bool is_small = job->batch.sequences * job->value_heads <=
+                          2 * multiprocessors - (geometry->moves_history ? multiprocessors / 4 : 0);
+    /* States that move a float at a time need many blocks in flight to keep memory busy. */
+    const bool needs_many = !geometry->states_are_aligned && key_heads > multiprocessors;
+    /* A few large blocks would be left over after one wave or two, and run alone. Small ones would
+     * each replay the journal's keys. */
+    const int32_t waves = (key_heads * teams - 1) / multiprocessors;
+    const bool straggles = !job->journal.verifies && (waves == 1 || waves == 2) &&
+                           key_heads * teams - waves * multiprocessors <= multiprocessors / 4;
+    return is_small || needs_many || straggles || only_streams(gpu, job, geometry)
+               ? 1
+               : df_ceil_div(job->group, teams);
+}
+
+/* To move their common history, the value heads of a key head must all meet: in one block, or in
+ * one cluster. */
 static void share_out_heads(const df_gpu *gpu, const df_job *job, df_window_geometry *geometry) {
-    const int32_t heads = job->batch.sequences * job->value_heads;
     const int32_t fewest =
         !geometry->moves_history ? 1 : df_ceil_div(job->group, gpu->has_clusters ? MAX_CLUSTER : 1);
-    /* States that move a float at a time need many blocks in flight to keep memory busy. */
-    const bool needs_many = !geometry->states_are_aligned &&
-                            job->batch.sequences * job->key_heads > gpu->multiprocessors;
-    const int32_t wanted =
-        heads <= 2 * gpu->multiprocessors || needs_many || only_streams(gpu, job, geometry)
-            ? 1
-            : df_ceil_div(job->group, df_ceil_div(job->group, 4));
-    geometry->members = df_max(fewest, wanted);
+    geometry->members = df_max(fewest, fastest_members(gpu, job, geometry));
     geometry->split_bits = 0;
     geometry->block_rows = job->value_size;
     while (geometry->members > fewest && lay_out_window(job, geometry) > gpu->shared_bytes) {
@@ -162,9 +175,10 @@ static int32_t equip_blocks(const df_gpu *gpu, const df_job *job, df_window_geom
     geometry->has_multiprocessor = gpu->starts_early && (all_fit_alone || decodes);
 
     /* Over several waves of large heads, loading directly does better. */
-    const bool overlaps_itself = geometry->split_bits > 0 || geometry->members == 1 ||
-                                 all_fit_alone || (decodes && !gpu->starts_early) ||
-                                 !has_tuned_heads(job);
+    const bool overlaps_itself =
+        geometry->split_bits > 0 || geometry->members == 1 || all_fit_alone ||
+        (decodes ? !gpu->starts_early : blocks <= 2 * gpu->multiprocessors) ||
+        !has_tuned_heads(job);
     geometry->has_bulk_rows = gpu->has_clusters && geometry->states_are_aligned &&
                               geometry->states_are_packed && overlaps_itself;
     if (lay_out_window(job, geometry) > gpu->shared_bytes) {

@@ -108,7 +108,7 @@ void share_out(const df_context *context, const df_job &job, Segment &segment) {
     if (!uses_warp_groups(context) || !may_start_early(context)) {
         return;
     }
-    const int item_ns = 1700 + 8 * segment.key_columns + 1050 * std::min(job.group, kTeamHeads);
+    const int item_ns = 2200 + 8 * segment.key_columns + 1050 * std::min(job.group, kTeamHeads);
     const int chunk_ns = 600 + 11 * segment.key_columns / 2;
     segment.items_a_chunk = static_cast<float>(chunk_ns) / static_cast<float>(item_ns);
     // Where the scan leaves room for prepare to nearly keep up with it, both start at once.

@@ -85,7 +85,9 @@ template <class Element, class Variant> class Recurrence {
         return pipeline_.stages[turn_ % Variant::kStages].head;
     }
     DF_KERNEL_FN uint32_t keys() const {
-        return shared_offset(&pipeline_.stages[turn_ % Variant::kStages].keys);
+        const uint32_t keys = shared_offset(&pipeline_.stages[turn_ % Variant::kStages].keys);
+        // With one stage, the compiler would hold every fragment's address, and spill.
+        return Variant::kStages > 1 ? keys : kept(static_cast<int>(keys));
     }
 
     // Where this lane points ldmatrix and stmatrix for the warp's channels of 16 tokens.
