@@ -172,7 +172,9 @@ static int32_t equip_blocks(const df_gpu *gpu, const df_job *job, df_window_geom
     /* Memory serves a large decode's reads and writes better with fewer blocks in flight. */
     const bool decodes = geometry->members > 1 && job->key_size > 64 &&
                          (!job->has_pre || (geometry->moves_history && geometry->tokens == 1));
-    geometry->has_multiprocessor = gpu->starts_early && (all_fit_alone || decodes);
+    /* Beside a split head's block, one of the next kernel can prefetch. */
+    geometry->has_multiprocessor =
+        gpu->starts_early && ((all_fit_alone && geometry->split_bits == 0) || decodes);
 
     /* Over several waves of large heads, loading directly does better. */
     const bool overlaps_itself =
