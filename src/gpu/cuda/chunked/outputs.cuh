@@ -22,6 +22,7 @@ template <class Element, class Variant> class Outputs {
                         job.has_post && lane_channel() < block.channels());
             DF_UNROLL
             for (int c = 0; c < kLaneChannels; c++) {
+                // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it cannot count the warps
                 block.pipeline.multipliers[warp][lane_channel() + c] =
                     weights.value[c] + (job.weights.norm_adds_one ? 1.0F : 0.0F);
             }

@@ -78,8 +78,8 @@ struct Task {
 
     DF_KERNEL_FN bool is_live() const { return warp_uniform(piece.sequence.slot) >= 0; }
     DF_KERNEL_FN int chunks() const { return warp_uniform(piece.chunks); }
-    DF_KERNEL_FN bool has_tail() const {
-        return warp_uniform(chunked_end_of(piece) < end_of(piece) ? 1 : 0) != 0;
+    DF_KERNEL_FN int chunks_before_tail() const {
+        return warp_uniform(piece.chunks - (chunked_end_of(piece) < end_of(piece) ? 1 : 0));
     }
 };
 

@@ -19,13 +19,7 @@ template <class Element, class Variant> class Recurrence {
 
     DF_KERNEL_FN void run(const Piece &piece, int head) {
         const df_sequence &sequence = piece.sequence;
-        state_.clear();
-        if (piece.first_token > 0 || !sequence.fresh) {
-            state_.load(job, piece.first_token > 0
-                                 ? carry_view(job, segment.carry_in, head)
-                                 : pooled_view(job, segment,
-                                               df_initial_state_of(&job, sequence.slot, head)));
-        }
+        load_state(piece, head);
         int token = warp_uniform(piece.first_token);
         const int end = warp_uniform(end_of(piece));
         const int chunked_end = warp_uniform(chunked_end_of(piece));
@@ -76,6 +70,15 @@ template <class Element, class Variant> class Recurrence {
 
     using ByToken = Sums[kChunkBlocks];
     using Residuals = Fragment[kChunkBlocks];
+
+    DF_KERNEL_FN void load_state(const Piece &piece, int head) {
+        state_.clear();
+        if (piece.first_token > 0 || !piece.sequence.fresh) {
+            float *initial = df_initial_state_of(&job, piece.sequence.slot, head);
+            state_.load(job, piece.first_token > 0 ? carry_view(job, segment.carry_in, head)
+                                                   : pooled_view(job, segment, initial));
+        }
+    }
 
     DF_KERNEL_FN StateView slot_view(int slot, int head) const {
         return pooled_view(job, segment, df_state_of(&job, slot, head));

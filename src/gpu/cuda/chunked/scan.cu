@@ -16,13 +16,13 @@ namespace {
 template <class Job, class Step, class TailStep>
 DF_KERNEL_FN void run_chunks(const Task &task, Job &job, Step step, TailStep tail_step) {
     if (task.is_live()) {
-        const int chunks = task.chunks() - (task.has_tail() ? 1 : 0);
+        const int chunks = task.chunks_before_tail();
         job.start(task);
         DF_NO_UNROLL
         for (int chunk = 0; chunk < chunks; chunk++) {
             step(chunk);
         }
-        if (DF_RARELY(task.has_tail())) {
+        if (DF_RARELY(chunks < task.chunks())) {
             tail_step();
         }
     }
@@ -220,26 +220,26 @@ template <class Element> DF_KERNEL_FN void run(const ScanBlock<Portable> &block,
         if (!task.is_live()) {
             return;
         }
-        const int chunks = task.chunks();
-        const int tail = task.has_tail() ? chunks - 1 : chunks;
+        const int turns = task.chunks();
+        const int chunks = task.chunks_before_tail();
         loader.start(task);
         values.start(task);
         outputs.start(task);
         DF_NO_UNROLL
         for (int chunk = -Portable::kTiles; chunk < chunks; chunk++) {
-            if (chunk + 1 >= 0 && chunk + 1 < chunks) {
+            if (chunk + 1 >= 0 && chunk + 1 < turns) {
                 loader.request_chunk();
             }
-            if (chunk == tail) {
-                outputs.take_tail(task);
-            } else if (chunk >= 0) {
+            if (chunk >= 0) {
                 outputs.take_chunk();
             }
-            if (chunk + Portable::kTiles < tail) {
+            if (chunk + Portable::kTiles < chunks) {
                 values.give_chunk(task);
-            } else if (chunk + Portable::kTiles < chunks) {
-                values.give_tail(task);
             }
+        }
+        if (chunks < turns) {
+            values.give_tail(task);
+            outputs.take_tail(task);
         }
         // The first warp has read v's history.
         if (warp <= DF_V) {
