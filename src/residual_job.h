@@ -30,6 +30,7 @@ typedef struct df_residual_job {
     df_tensor gate; /* what gate-and-mean alone reads */
     df_tensor mixed, next_inject;
 
+    int32_t xn_gap;            /* columns after each stream, to align the next in a workspace */
     int32_t first_token;       /* of this part of the call, for faults */
     DF_GLOBAL uint32_t *fault; /* GPU only */
 } df_residual_job;

@@ -289,7 +289,9 @@ DF_KERNEL_FN void write_and_norm(DF_LOCAL const df_residual_job *job, df_norm_ge
             }
             const Run xn = normed_run(job, widen(type, held[c]), shuffle_from(scale, c),
                                       values_of<Columns>(job->norm.type, weight));
-            Columns::store(df_tensor_at(job->xn, token, channel), narrow(job->xn.type, xn), count);
+            const int gaps = kVariant == DF_NORM_GENERAL ? (first + c) * job->xn_gap : 0;
+            Columns::store(df_tensor_at(job->xn, token, channel + gaps), narrow(job->xn.type, xn),
+                           count);
         }
     }
 }

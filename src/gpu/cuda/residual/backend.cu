@@ -20,7 +20,7 @@ struct Layout {
     int64_t hidden, sums, scales, weights, end;
 
     explicit Layout(const df_residual_job &job)
-        : xn_columns(round_up(int64_t{job.streams} * job.width, DF_RUN)),
+        : xn_columns(job.streams * round_up(job.width, DF_RUN)),
           hidden_columns(round_up(job.rank, DF_RUN)), inject_column(round_up(job.rank, 16)),
           partial_columns(padded_rank(job) + 16) {
         const int64_t tokens = df_min(job.tokens, kPartTokens);
@@ -52,14 +52,26 @@ size_t mix_workspace(const df_context * /*context*/, const df_residual_job *job)
     return static_cast<size_t>(Layout(*job).end);
 }
 
-Operands operands_of(const df_residual_job &job) {
+// The weights' type if they share one, or else f32.
+int weights_type(const df_residual_job &job) {
     const int type = job.down.type;
-    if (job.up.type != type || (job.inject_weight.data && job.inject_weight.type != type) ||
-        job.width % DF_RUN != 0) {
-        return {DF_TYPE_F32, false};
+    const bool is_shared =
+        job.up.type == type && (!job.inject_weight.data || job.inject_weight.type == type);
+    return is_shared ? type : DF_TYPE_F32;
+}
+
+// For the thin and tiled kernels, whose 16-bit runs must not cross from one stream to the next.
+Operands operands_of(const df_residual_job &job) {
+    const int type = job.width % DF_RUN == 0 ? weights_type(job) : DF_TYPE_F32;
+    bool is_plain = job.width % DF_RUN == 0 && job.rank % DF_RUN == 0;
+    for (const df_tensor &weights : {job.down, job.up, job.inject_weight}) {
+        is_plain &= !weights.data || (weights.type == type && df_has_aligned_rows(weights));
     }
-    return {type, df_has_aligned_rows(job.down) && df_has_aligned_rows(job.up) &&
-                      df_has_aligned_rows(job.inject_weight) && job.rank % DF_RUN == 0};
+    return {type, is_plain};
+}
+
+bool is_wide(const df_residual_job &job) {
+    return weights_type(job) != DF_TYPE_F32 && !fits_thin_kernels(job, weights_type(job));
 }
 
 bool is_plain_bf16(df_tensor rows) {
@@ -103,6 +115,7 @@ df_status mix_wide(const df_context *context, df_residual_job job, const Layout 
                              is_plain_bf16(job.shared);
     if (!reads_streams) {
         job.xn = packed(workspace, type, layout.xn_columns);
+        job.xn_gap = -job.width & (DF_RUN - 1);
     }
     if (!reads_streams || (job.inject.data && !down_writes)) {
         DF_TRY(launch_norm(context, &job));
@@ -112,7 +125,7 @@ df_status mix_wide(const df_context *context, df_residual_job job, const Layout 
         partials.scales = reinterpret_cast<float *>(workspace + layout.scales);
     } else {
         job.r = job.xn;
-        job.stream_bytes = job.width * job.xn.column_bytes;
+        job.stream_bytes = (job.width + job.xn_gap) * job.xn.column_bytes;
     }
     DF_TRY(launch_wide_down(context, job, partials));
     DF_TRY(launch_hidden(context, job, partials, hidden));
@@ -124,14 +137,11 @@ df_status mix(const df_context *context, const df_residual_job *job, char *works
     const Operands operands = operands_of(*job);
     const bool needs_repack =
         !operands.is_plain || job->width != padded_width(*job) || job->rank != padded_rank(*job);
-    const auto is_wide = [&](const df_residual_job &part) {
-        return operands.type != DF_TYPE_F32 && !fits_thin_kernels(part, operands.type);
-    };
     df_residual_job wide = *job;
     if (is_wide(*job) && needs_repack) {
         DF_TRY(launch_repack(context, wide, workspace + layout.weights));
     }
-    const int step = operands.type == DF_TYPE_F32 ? kTiledPartTokens : kPartTokens;
+    const int step = is_wide(*job) ? kPartTokens : kTiledPartTokens;
     for (int first = 0; first < job->tokens; first += step) {
         const df_residual_job part = df_residual_part(job, first, step);
         DF_TRY(is_wide(part)

@@ -117,10 +117,10 @@ struct WeightSource {
     }
 };
 
-// 16 bytes, or zeros.
-DF_KERNEL_FN void start_copy_if(bool exists, uint32_t to, const char *from) {
+// Up to a run of 16-bit values, and then zeros.
+DF_KERNEL_FN void start_run_copy(int count, uint32_t to, const char *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(exists ? 16 : 0)
+                 "r"(2 * df_max(df_min(count, DF_RUN), 0))
                  : "memory");
 }
 
@@ -188,8 +188,9 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
                     row + first + own < source.rows && depth + column < source.depth;
                 const df_tensor from = df_tensor_at(known_as<DF_TYPE_BF16>(source.tensor),
                                                     row + first + own, depth + column);
-                start_copy_if(exists, to + tile::panel_offset<kRows>(first + place, column),
-                              exists ? from.data : source.tensor.data);
+                start_run_copy(exists ? DF_RUN : 0,
+                               to + tile::panel_offset<kRows>(first + place, column),
+                               exists ? from.data : source.tensor.data);
             }
         }
     }
@@ -199,8 +200,8 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
         if constexpr (kHopper) {
             filling_barrier().start_bulk_copy(to, from, tile::kPanelRowBytes);
         } else if (threadIdx.x < tile::kPanelRowBytes / sizeof(Words)) {
-            start_copy_if(true, shared_offset(to + threadIdx.x),
-                          from + threadIdx.x * sizeof(Words));
+            start_run_copy(DF_RUN, shared_offset(to + threadIdx.x),
+                           from + threadIdx.x * sizeof(Words));
         }
     }
 

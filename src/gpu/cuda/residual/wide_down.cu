@@ -108,9 +108,9 @@ template <class Source, bool kHopper> class InputRing {
             for (int row = tile::lane_index() / 8; row < kWarpTokens; row += 4) {
                 const int token = df_min(token_ + row, job_.tokens - 1);
                 // A padded panel lies in xn, and the workspace goes on after that.
-                start_copy_if(column + piece < job_.width,
-                              to + tile::panel_offset<kWarpTokens>(row, piece),
-                              input_at(job_, token, stream_, column + piece).data);
+                start_run_copy(job_.width - column - piece,
+                               to + tile::panel_offset<kWarpTokens>(row, piece),
+                               input_at(job_, token, stream_, column + piece).data);
             }
         } else if (is_elected()) {
             wait_for_box_stores();

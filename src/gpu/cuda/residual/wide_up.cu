@@ -153,7 +153,7 @@ DF_KERNEL_FN void load_hidden(const Words *first, int depth, Fragment (&fragment
 }
 
 // Adds steps to the mean, and stores it after each last stream. With `is_plain`, mixed has aligned
-// rows of the operands' type.
+// rows of whole runs of the operands' type.
 template <class Source, class Stage> class Mean {
   public:
     DF_KERNEL_FN Mean(const df_residual_job &job, int first_token, bool is_plain)
@@ -189,8 +189,8 @@ template <class Source, class Stage> class Mean {
             const df_tensor at = df_tensor_at(corner, token, column);
             const StoredRun run = narrow(at.type, sums_[i % 2][i / 2]);
             const bool exists = token < job_.tokens - token_ && column < columns;
-            if (!kIsPlain && !is_aligned_run(at, DF_RUN)) {
-                store_elements<1>(at, run, exists ? DF_RUN : 0);
+            if (!kIsPlain && !is_aligned_run(at, columns - column)) {
+                store_elements<1>(at, run, exists ? columns - column : 0);
                 continue;
             }
             // As store_run<true>, whose stores the compiler would cut into words here.
@@ -408,7 +408,8 @@ df_status launch_wide_up(const df_context *context, const df_residual_job &job,
     const TokenTiles tiles = hopper && steps <= halved.most_shares() ? halved : TokenTiles(job);
     const Geometry geometry =
         tiles.geometry(fewest_shares(steps, tiles.most_shares()), kernel.typical_shared_bytes());
-    const bool mixed_is_plain = job.mixed.type == hidden.type && df_has_aligned_rows(job.mixed);
+    const bool mixed_is_plain =
+        job.mixed.type == hidden.type && df_has_aligned_rows(job.mixed) && job.width % DF_RUN == 0;
     return kernel.launch(context, geometry, job, partials, up, hidden, mixed_is_plain);
 }
 
