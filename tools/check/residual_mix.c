@@ -3,13 +3,13 @@
 
 #include <math.h>
 
-enum { WINDOW = 8, MOST_SAMPLES = 12, FEWEST_INJECTS = 12 };
+enum { WINDOW = 8, SAMPLES = 12, FEWEST_INJECTS = 12, SAMPLED_INJECTS = 64 };
 
 /* Values of next_inject from one call or several. A handful of such sums can all cancel, which
  * would say nothing about their relative error. */
 typedef struct Injects {
-    float got[FEWEST_INJECTS + MOST_SAMPLES * DF_MAX_STREAMS];
-    double want[FEWEST_INJECTS + MOST_SAMPLES * DF_MAX_STREAMS];
+    float got[FEWEST_INJECTS + SAMPLES * DF_MAX_STREAMS];
+    double want[FEWEST_INJECTS + SAMPLES * DF_MAX_STREAMS];
     int64_t count;
 } Injects;
 
@@ -36,7 +36,7 @@ static void expect_accurate(Check *check, const ResidualProblem *problem, const 
     expect(check, !strayed, "a gap or margin of an output was written");
     expect_finite(check, "mixed", mixed, problem->tokens * width);
 
-    int64_t samples = smaller(problem->tokens, MOST_SAMPLES);
+    int64_t samples = smaller(problem->tokens, larger(SAMPLES, SAMPLED_INJECTS / n));
     double tolerance = mix_tolerance(check, problem->types);
     double *xn = new_zeros(channels, sizeof *xn);
     double *want_mixed = new_zeros(samples * width, sizeof *xn);
