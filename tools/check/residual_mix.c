@@ -3,15 +3,20 @@
 
 #include <math.h>
 
-enum { WINDOW = 8, SAMPLES = 12, FEWEST_INJECTS = 12, SAMPLED_INJECTS = 64 };
+enum { WINDOW = 8, SAMPLES = 12, INJECTS = 64 };
 
 /* Values of next_inject from one call or several. A handful of such sums can all cancel, which
  * would say nothing about their relative error. */
 typedef struct Injects {
-    float got[FEWEST_INJECTS + SAMPLES * DF_MAX_STREAMS];
-    double want[FEWEST_INJECTS + SAMPLES * DF_MAX_STREAMS];
+    float got[INJECTS + SAMPLES * DF_MAX_STREAMS];
+    double want[INJECTS + SAMPLES * DF_MAX_STREAMS];
     int64_t count;
 } Injects;
+
+/* Longer calls round partial sums too, which leaves less room for chance. */
+static bool has_enough(const Injects *injects, int32_t tokens) {
+    return injects->count >= (tokens <= WINDOW ? SAMPLES : INJECTS);
+}
 
 static void run_mix(Check *check, const PlacedResidual *placed) {
     expect_ok(check, &placed->context, df_residual(&placed->context, &placed->args));
@@ -36,7 +41,7 @@ static void expect_accurate(Check *check, const ResidualProblem *problem, const 
     expect(check, !strayed, "a gap or margin of an output was written");
     expect_finite(check, "mixed", mixed, problem->tokens * width);
 
-    int64_t samples = smaller(problem->tokens, larger(SAMPLES, SAMPLED_INJECTS / n));
+    int64_t samples = smaller(problem->tokens, larger(SAMPLES, INJECTS / n));
     double tolerance = mix_tolerance(check, problem->types);
     double *xn = new_zeros(channels, sizeof *xn);
     double *want_mixed = new_zeros(samples * width, sizeof *xn);
@@ -48,7 +53,7 @@ static void expect_accurate(Check *check, const ResidualProblem *problem, const 
         memcpy(injects->got + injects->count, inject + token * n, n * sizeof *inject);
     }
     expect_near(check, "mixed", mixed, want_mixed, samples * width, tolerance);
-    if (problem->inject_weight && injects->count >= FEWEST_INJECTS) {
+    if (problem->inject_weight && has_enough(injects, problem->tokens)) {
         expect_near(check, "next_inject", injects->got, injects->want, injects->count, tolerance);
     }
 }
@@ -120,7 +125,7 @@ static void check_mix(Check *check, ResidualShape shape, ResidualTypes types, Wr
     begin_residual_case(check, placement == AWKWARD ? "strided mix" : "mix", shape, types, form,
                         tokens);
     Injects injects = {0};
-    while (injects.count < FEWEST_INJECTS) {
+    while (!has_enough(&injects, tokens)) {
         ResidualProblem problem = random_residual(&check->random, shape, types, form, tokens);
         if (check->cases % 5 == 4) { /* a model's last mixer */
             problem.inject_weight = NULL;
