@@ -70,7 +70,7 @@ def measure(name: str, with_peer: bool, write_back_after: int, rounds: int) -> R
     times = medians(timers, rounds if len(case.lengths) < 128 else min(rounds, 3))
     df.check_faults()
     if with_peer:
-        # Last, because FLA's whole layer runs up to 14% slower on these tensors afterwards.
+        # Last, because FLA's whole layer runs up to 14% slower once this graph has run.
         recurrences = graph_timer(rotation([peer.recurrence for peer in peers]), len(layers))
         times |= medians({"its recurrence": recurrences}, rounds)
         times["speed-up"] = times["FLA"] / times["deltafold"]

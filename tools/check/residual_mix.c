@@ -3,20 +3,7 @@
 
 #include <math.h>
 
-enum { WINDOW = 8, SAMPLES = 12, INJECTS = 64 };
-
-/* Values of next_inject from one call or several. A handful of such sums can all cancel, which
- * would say nothing about their relative error. */
-typedef struct Injects {
-    float got[INJECTS + SAMPLES * DF_MAX_STREAMS];
-    double want[INJECTS + SAMPLES * DF_MAX_STREAMS];
-    int64_t count;
-} Injects;
-
-/* Longer calls round partial sums too, which leaves less room for chance. */
-static bool has_enough(const Injects *injects, int32_t tokens) {
-    return injects->count >= (tokens <= WINDOW ? SAMPLES : INJECTS);
-}
+enum { WINDOW = 8, SAMPLES = 12, SAMPLED_INJECTS = 64 };
 
 static void run_mix(Check *check, const PlacedResidual *placed) {
     expect_ok(check, &placed->context, df_residual(&placed->context, &placed->args));
@@ -29,9 +16,24 @@ static double mix_tolerance(const Check *check, ResidualTypes types) {
                                                         : 0);
 }
 
+/* A window's few values of next_inject can all cancel, which magnifies a GPU's rounding of xn. That
+ * is the only one on their way, so the reference makes it too, and they are held much closer. */
+static bool inject_follows_rounding(const Check *check, const ResidualProblem *problem) {
+    return check->device->is_gpu && problem->tokens <= WINDOW && problem->types.weights != DF_F32 &&
+           problem->shape.width % 8 == 0;
+}
+
+static void round_doubles(double *values, int64_t count, df_dtype dtype) {
+    for (int64_t i = 0; i < count; i++) {
+        float value = (float)values[i];
+        round_values(&value, 1, dtype);
+        values[i] = value;
+    }
+}
+
 /* Compares tokens spread over the call, from the first to the last. */
 static void expect_accurate(Check *check, const ResidualProblem *problem, const float *streams,
-                            const PlacedResidual *placed, Injects *injects) {
+                            const PlacedResidual *placed) {
     int64_t channels = residual_channels(problem);
     int64_t n = problem->shape.streams;
     int64_t width = problem->shape.width;
@@ -41,20 +43,27 @@ static void expect_accurate(Check *check, const ResidualProblem *problem, const 
     expect(check, !strayed, "a gap or margin of an output was written");
     expect_finite(check, "mixed", mixed, problem->tokens * width);
 
-    int64_t samples = smaller(problem->tokens, larger(SAMPLES, INJECTS / n));
+    int64_t samples = smaller(problem->tokens, larger(SAMPLES, SAMPLED_INJECTS / n));
     double tolerance = mix_tolerance(check, problem->types);
     double *xn = new_zeros(channels, sizeof *xn);
     double *want_mixed = new_zeros(samples * width, sizeof *xn);
-    for (int64_t i = 0; i < samples; i++, injects->count += n) {
+    double *want_inject = new_zeros(samples * n, sizeof *xn);
+    bool follows = inject_follows_rounding(check, problem);
+    for (int64_t i = 0; i < samples; i++) {
         int64_t token = i * (problem->tokens - 1) / larger(samples - 1, 1);
         norm_in_float64(problem, streams + token * channels, xn);
-        mix_in_float64(problem, xn, want_mixed + i * width, injects->want + injects->count);
+        mix_in_float64(problem, xn, want_mixed + i * width);
+        if (follows) {
+            round_doubles(xn, channels, problem->types.weights);
+        }
+        inject_in_float64(problem, xn, want_inject + i * n);
         memmove(mixed + i * width, mixed + token * width, width * sizeof *mixed);
-        memcpy(injects->got + injects->count, inject + token * n, n * sizeof *inject);
+        memmove(inject + i * n, inject + token * n, n * sizeof *inject);
     }
     expect_near(check, "mixed", mixed, want_mixed, samples * width, tolerance);
-    if (problem->inject_weight && has_enough(injects, problem->tokens)) {
-        expect_near(check, "next_inject", injects->got, injects->want, injects->count, tolerance);
+    if (problem->inject_weight) {
+        double spared = follows ? 0.75 * rounding_tolerance(problem->types.weights) : 0;
+        expect_near(check, "next_inject", inject, want_inject, samples * n, tolerance - spared);
     }
 }
 
@@ -90,8 +99,7 @@ static void place_matrices(Device *device, const ResidualProblem *p, bool transp
         place_dense(device, dtype, p->shape.streams, channels, p->inject_weight, transposed);
 }
 
-static void check_problem(Check *check, const ResidualProblem *problem, Placement placement,
-                          Injects *injects) {
+static void check_problem(Check *check, const ResidualProblem *problem, Placement placement) {
     PlacedResidual placed = place_residual(check->device, problem, placement);
     expect_ok(check, &placed.context, df_residual_norm(&placed.context, &placed.norm_args));
     float *streams = tensor_read(&placed.streams, NULL);
@@ -99,7 +107,7 @@ static void check_problem(Check *check, const ResidualProblem *problem, Placemen
     tensor_write(&placed.streams, problem->streams);
     run_mix(check, &placed);
     expect_tensor(check, "streams", &placed.streams, streams);
-    expect_accurate(check, problem, streams, &placed, injects);
+    expect_accurate(check, problem, streams, &placed);
 
     name_step(check, "again, on 3 threads");
     float *mixed = tensor_read(&placed.mixed, NULL);
@@ -124,14 +132,11 @@ static void check_mix(Check *check, ResidualShape shape, ResidualTypes types, Wr
                       int32_t tokens, Placement placement) {
     begin_residual_case(check, placement == AWKWARD ? "strided mix" : "mix", shape, types, form,
                         tokens);
-    Injects injects = {0};
-    while (!has_enough(&injects, tokens)) {
-        ResidualProblem problem = random_residual(&check->random, shape, types, form, tokens);
-        if (check->cases % 5 == 4) { /* a model's last mixer */
-            problem.inject_weight = NULL;
-        }
-        check_problem(check, &problem, placement, &injects);
+    ResidualProblem problem = random_residual(&check->random, shape, types, form, tokens);
+    if (check->cases % 5 == 4) { /* a model's last mixer */
+        problem.inject_weight = NULL;
     }
+    check_problem(check, &problem, placement);
     end_case(check);
 }
 
@@ -144,7 +149,7 @@ static void check_extremes(Check *check, ResidualTypes types, int32_t tokens) {
     for (int64_t i = 0; i < tokens * residual_channels(&problem); i++) {
         problem.streams[i] *= sizes[i / residual_channels(&problem) % COUNT(sizes)];
     }
-    check_problem(check, &problem, PACKED, &(Injects){0});
+    check_problem(check, &problem, PACKED);
     end_case(check);
 }
 

@@ -208,8 +208,7 @@ static double dot(const float *weights, const double *x, int64_t count) {
     return sum;
 }
 
-void mix_in_float64(const ResidualProblem *p, const double *xn, double *mixed,
-                    double *next_inject) {
+void mix_in_float64(const ResidualProblem *p, const double *xn, double *mixed) {
     int64_t channels = residual_channels(p);
     int64_t n = p->shape.streams;
     int64_t rank = p->shape.rank;
@@ -224,7 +223,11 @@ void mix_in_float64(const ResidualProblem *p, const double *xn, double *mixed,
             mixed[j] += sigmoid(dot(p->up + i * rank, hidden, rank)) * xn[i] / (double)n;
         }
     }
-    for (int64_t c = 0; p->inject_weight && c < n; c++) {
+}
+
+void inject_in_float64(const ResidualProblem *p, const double *xn, double *next_inject) {
+    int64_t channels = residual_channels(p);
+    for (int64_t c = 0; p->inject_weight && c < p->shape.streams; c++) {
         next_inject[c] = dot(p->inject_weight + c * channels, xn, channels);
     }
 }

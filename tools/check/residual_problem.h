@@ -56,8 +56,8 @@ PlacedResidual place_residual(Device *device, const ResidualProblem *problem, Pl
 /* The formulas in float64, for one token. The norm and the mix start from streams as stored. */
 void write_in_float64(const ResidualProblem *problem, int64_t token, double *streams);
 void norm_in_float64(const ResidualProblem *problem, const float *streams, double *xn);
-void mix_in_float64(const ResidualProblem *problem, const double *xn, double *mixed,
-                    double *next_inject);
+void mix_in_float64(const ResidualProblem *problem, const double *xn, double *mixed);
+void inject_in_float64(const ResidualProblem *problem, const double *xn, double *next_inject);
 
 /* The relative error of one rounding to `dtype`, on top of the exact path's own. */
 double rounding_tolerance(df_dtype dtype);
