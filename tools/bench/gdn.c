@@ -61,7 +61,8 @@ static Workload workload_of(Device *device, const Setting *setting, const Calls 
     return (Workload){
         .pass = calls->delta ? delta_pass : fused_pass,
         .data = calls,
-        .context = device_context(device, &setting->shape, &calls->fused[0].batch),
+        /* For any batch, since this one may need more without dependent launch. */
+        .context = device_context(device, &setting->shape, NULL),
         .layers = calls->layers,
         .cost = gdn_cost(&setting->shape, setting->dtype, setting->batch, setting->tokens,
                          setting->accepted > 0),
