@@ -60,9 +60,7 @@ DF_KERNEL_FN void prefetch_strip(DF_LOCAL const WindowBlock<CHUNKS, ROWS> &block
     }
     prefetch_row(df_tensor_at(job.weights.conv, strip.channel, 0), strip.size * DF_TAPS,
                  block.lane);
-    const int row = df_min(block.lane / 8, DF_HISTORY_ROWS - 1);
-    const df_tensor history = df_history_row(&job, sequence.slot, block.oldest, row, strip.channel);
-    prefetch_row(history, strip.size, block.lane % 8);
+    prefetch_history_rows(job, sequence.slot, block.oldest, strip, block.lane);
 }
 
 template <int CHUNKS, int ROWS>

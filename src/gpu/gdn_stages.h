@@ -101,6 +101,13 @@ DF_KERNEL_FN df_tensor ring_row(df_tensor ring, int oldest, int ring_rows, int r
     return lane_view(ring, df_ring_wrap(oldest + row, ring_rows), 0, 0);
 }
 
+// By a warp.
+DF_KERNEL_FN void prefetch_history_rows(DF_LOCAL const df_job &job, int slot, int oldest,
+                                        df_strip strip, int lane) {
+    const int row = df_min(lane / 8, DF_HISTORY_ROWS - 1);
+    prefetch_row(df_history_row(&job, slot, oldest, row, strip.channel), strip.size, lane % 8);
+}
+
 // Tokens -3 to -1 are the history.
 DF_KERNEL_FN int raw_type(RawViews views, int token) {
     return token < 0 ? views.ring.type : views.inputs.type;

@@ -28,6 +28,11 @@ inline bool uses_clusters(const df_context *context) {
     return current_device().major >= 9 && !(context->switches & DF_NO_CLUSTERS);
 }
 
+// Whether the kernels that use wgmma run.
+inline bool uses_hopper_kernels(const df_context *context) {
+    return current_device().major == 9 && uses_clusters(context);
+}
+
 inline bool may_start_early(const df_context *context) {
     return current_device().major >= 9 && !(context->switches & DF_NO_DEPENDENT_LAUNCH);
 }

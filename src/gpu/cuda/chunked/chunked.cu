@@ -11,7 +11,7 @@ namespace df::chunked {
 namespace {
 
 bool covers_shape(const df_context *context, const df_job &job) {
-    const bool fits = uses_warp_groups(context) ||
+    const bool fits = uses_hopper_kernels(context) ||
                       (job.key_size <= kPortableColumns && job.value_size <= kPortableRows);
     return !context->exact && fits && job.batch.max_length > kLongestWindow;
 }
@@ -22,7 +22,7 @@ Segment shape_segment(const df_context *context, const df_job &job) {
     segment.teams = team_count(job);
     segment.key_columns = kPortableColumns;
     segment.parts = 1;
-    if (uses_warp_groups(context)) {
+    if (uses_hopper_kernels(context)) {
         segment.key_columns = padded_key_size(&job);
         segment.parts = df_ceil_div(job.value_size, kHopperRows);
     }
@@ -87,7 +87,7 @@ bool is_aligned(df_tensor tensor, int bytes) {
 }
 
 void note_alignments(const df_context *context, const df_job &job, Segment &segment) {
-    segment.buffers_keys = uses_warp_groups(context) && is_aligned(job.inputs[DF_Q], 16) &&
+    segment.buffers_keys = uses_hopper_kernels(context) && is_aligned(job.inputs[DF_Q], 16) &&
                            is_aligned(job.inputs[DF_K], 16);
     segment.keys_are_aligned = is_aligned(job.inputs[DF_Q], 8) && is_aligned(job.inputs[DF_K], 8);
     segment.values_are_aligned = is_aligned(job.inputs[DF_V], 8);
@@ -105,7 +105,7 @@ void share_out(const df_context *context, const df_job &job, Segment &segment) {
     segment.most_clusters =
         std::clamp(usable / segment.parts, 1, segment.most_pieces * job.value_heads);
     segment.prepare_blocks = whole_teams(segment, multiprocessors);
-    if (!uses_warp_groups(context) || !may_start_early(context)) {
+    if (!uses_hopper_kernels(context) || !may_start_early(context)) {
         return;
     }
     const int item_ns = 2200 + 8 * segment.key_columns + 1050 * std::min(job.group, kTeamHeads);
@@ -134,7 +134,6 @@ size_t workspace_bytes(const df_context *context, const df_job &job) {
     if (!covers_shape(context, job)) {
         return 0;
     }
-
     const Segment segment = shape_segment(context, job);
     // The largest batch must ask for as much as any other, though its segments are shorter.
     const int chunks = std::min(chunk_count(job.batch), kMaxSegmentChunks);

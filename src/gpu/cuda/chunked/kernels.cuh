@@ -13,11 +13,6 @@ df_status launch_prepare(const df_context *context, const df_job &job, const Seg
 // Runs the recurrence.
 df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment);
 
-// Whether the scan uses wgmma, and starts on a chunk as soon as that is prepared.
-inline bool uses_warp_groups(const df_context *context) {
-    return current_device().major == 9 && uses_clusters(context);
-}
-
 // The form of a kernel for the job's type.
 struct TypedKernels {
     Kernel bf16, f16;

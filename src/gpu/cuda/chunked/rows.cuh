@@ -126,9 +126,7 @@ struct RawRows {
 // By a warp.
 DF_KERNEL_FN void prefetch_history(const df_job &job, const Piece &piece, df_strip strip) {
     if (job.has_pre && !piece.sequence.fresh) {
-        const int row = df_min(lane_index() / 8, DF_HISTORY_ROWS - 1);
-        prefetch_row(df_history_row(&job, piece.sequence.slot, piece.oldest, row, strip.channel),
-                     strip.size, lane_index() % 8);
+        prefetch_history_rows(job, piece.sequence.slot, piece.oldest, strip, lane_index());
     }
 }
 

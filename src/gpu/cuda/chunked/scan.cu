@@ -301,7 +301,7 @@ dim3 grid_by_head(const df_job &job, const Segment &segment) {
 } // namespace
 
 df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment) {
-    const bool is_hopper = uses_warp_groups(context);
+    const bool is_hopper = uses_hopper_kernels(context);
     Form &form = has_tuned_form(job, segment) ? tuned
                  : is_hopper                  ? by_key_columns(hopper, segment)
                                               : portable;

@@ -31,8 +31,8 @@ DF_KERNEL_FN void prefetch_state(const df_job &job, StateView view, int first, i
         prefetch_range(data, rows * job.key_size * static_cast<int>(sizeof(float)), lane_index());
         return;
     }
-    DF_NO_UNROLL for (int line = lane_index(); line < (is_by_value ? rows : job.key_size);
-                      line += 32) {
+    DF_NO_UNROLL
+    for (int line = lane_index(); line < (is_by_value ? rows : job.key_size); line += 32) {
         DF_NO_UNROLL
         for (int i = 0; i < (is_by_value ? job.key_size : rows); i += kLineFloats) {
             prefetch(data + line * stride + i);

@@ -81,10 +81,6 @@ inline int padded_rank(const df_residual_job &job) {
 int64_t repacked_bytes(const df_residual_job &job);
 df_status launch_repack(const df_context *context, df_residual_job &job, char *workspace);
 
-inline bool uses_hopper_kernels(const df_context *context) {
-    return uses_clusters(context) && current_device().major == 9;
-}
-
 // Of up to `most` shares of `count` things, as few as leave the largest share as small.
 inline int fewest_shares(int count, int most) {
     return df_ceil_div(count, df_ceil_div(count, df_max(most, 1)));

@@ -119,9 +119,7 @@ struct WeightSource {
 
 // Up to a run of 16-bit values, and then zeros.
 DF_KERNEL_FN void start_run_copy(int count, uint32_t to, const char *from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(2 * df_max(df_min(count, DF_RUN), 0))
-                 : "memory");
+    tile::start_padded_copy(to, from, 2 * df_max(df_min(count, DF_RUN), 0));
 }
 
 // A place in a ring of stages, and how often the ring has turned.

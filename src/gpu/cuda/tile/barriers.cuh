@@ -90,11 +90,15 @@ DF_KERNEL_FN int count_in_block(int *counter) {
     return before;
 }
 
-// Like start_copy_16, but it brings zeros and reads nothing unless `is_present`.
-DF_KERNEL_FN void start_copy_16_or_zeros(void *shared, const void *global, bool is_present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_offset(shared)),
-                 "l"(global), "r"(is_present ? 16 : 0)
+// Like start_copy_16, but it reads only the first `bytes`, and brings zeros for the rest.
+DF_KERNEL_FN void start_padded_copy(uint32_t shared, const void *global, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+                 "r"(bytes)
                  : "memory");
+}
+
+DF_KERNEL_FN void start_copy_16_or_zeros(void *shared, const void *global, bool is_present) {
+    start_padded_copy(shared_offset(shared), global, is_present ? 16 : 0);
 }
 
 // Closes a group of this thread's start_copy_16 calls, which may be empty.
