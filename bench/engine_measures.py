@@ -3,7 +3,8 @@
 import re
 import statistics
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -56,8 +57,9 @@ def seeded_prompts(batch: int, length: int) -> list[list[int]]:
     return torch.randint(1000, (batch, length), generator=generator).tolist()
 
 
-def graph_ms(work: Callable[[], object], steps: int) -> float:
-    """The GPU's time in the CUDA graph of the last steps of `work`, which no slow host hides.
+@contextmanager
+def timed_replays(steps: int) -> Iterator[Callable[[], float]]:
+    """Gives the GPU's ms in the CUDA graph of the last steps, which no slow host hides.
 
     The graph holds the model's layers, but neither the logits nor the sampling.
     """
@@ -70,10 +72,12 @@ def graph_ms(work: Callable[[], object], steps: int) -> float:
         end.record()
         spans.append((begin, end))
 
+    def mean() -> float:
+        torch.cuda.synchronize()
+        return statistics.mean(float(begin.elapsed_time(end)) for begin, end in spans[-steps:])
+
     with patch.object(torch.cuda.CUDAGraph, "replay", timed_replay):
-        work()
-    torch.cuda.synchronize()
-    return statistics.mean(float(begin.elapsed_time(end)) for begin, end in spans[-steps:])
+        yield mean
 
 
 def kernel_times(work: Callable[[], object]) -> dict[str, float]:

@@ -96,7 +96,8 @@ class StepTimer:
             for _ in range(STEPS):
                 graph.replay()
 
-        in_graph = measures.graph_ms(work, STEPS)
+        with measures.timed_replays(STEPS) as graph_ms:
+            work()
         ours, stock = measures.gdn_only(measures.kernel_times(work))
         print(f"Microseconds of {self.name} at {self.batch}:", json.dumps(ours | stock, indent=1))
         if bool(ours) == bool(stock) or bool(stock) != self.name.startswith("stock"):
@@ -104,7 +105,7 @@ class StepTimer:
         states = runner.req_to_token_pool.mamba_pool.mamba_cache
         layers, slots = states.temporal.shape[:2]
         return {
-            "ms in the graph": in_graph,
+            "ms in the graph": graph_ms(),
             "us of GDN core a layer": sum((ours | stock).values()) / STEPS / layers,
             "MiB a request": states.mem_usage_bytes() / slots / 2**20,
         }

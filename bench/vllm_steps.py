@@ -7,11 +7,10 @@ their kernels at once and are checked, on a model of four layers. Then they take
 import gc
 import json
 import os
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from engine_measures import FOUR_LAYERS, QWEN3_5_4B, STEP_TOKENS, gdn_kernels, graph_ms
+from engine_measures import FOUR_LAYERS, QWEN3_5_4B, STEP_TOKENS, gdn_kernels, timed_replays
 from engine_turns import take_turns
 from harness import parser_for, report
 
@@ -79,13 +78,12 @@ def measure(name: str, workload: Workload, parent: Connection) -> None:
     llm = engine.start(QWEN3_5_4B, kv_cache_memory_bytes=41 << 30, **settings)
     results: dict[str, float] = {}
     for batch, context in workload.cases:
-        milliseconds, tokens = engine.decode(llm, batch, context)
+        with timed_replays(96) as graph_ms:
+            milliseconds, tokens = engine.decode(llm, batch, context)
+        case = f"{batch} sequences of {context}"
+        results |= {f"{case}, ms": milliseconds, f"{case}, ms in the graph": graph_ms()}
         if workload.drafts:
-            results[f"{batch} sequences, tokens/s"] = batch * tokens / milliseconds * 1e3
-        else:
-            results[f"{batch} sequences of {context}, ms"] = milliseconds
-            work = partial(engine.decode, llm, batch, context)
-            results[f"{batch} sequences of {context}, ms in the graph"] = graph_ms(work, 96)
+            results[f"{case}, tokens/s"] = batch * tokens / milliseconds * 1e3
     if not workload.drafts:
         results[f"prompt of {STEP_TOKENS}, ms"] = engine.prefill_ms(llm, STEP_TOKENS)
     results["MiB a request"] = engine.state_bytes(llm) / 2**20
