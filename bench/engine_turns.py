@@ -1,10 +1,14 @@
 """Engines in processes of their own, which start and are checked at once, and are timed in turn."""
 
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import Connection
+from contextlib import ExitStack, suppress
+from itertools import product
+from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 from harness import Row
@@ -15,10 +19,31 @@ Workload = TypeVar("Workload")
 AGREEMENT = 0.05
 
 
+def _in_own_group(measure: Callable[..., None], *arguments: object) -> None:
+    os.setpgid(0, 0)
+    measure(*arguments)
+
+
+def _stop(process: Any) -> None:
+    """With the processes that it started. A clean exit takes seconds."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.join()
+
+
+def _receive(name: str, process: Any, child: Connection) -> Any:
+    """An engine's own processes keep its pipe and its sentinel open after it has died."""
+    while not wait([child], timeout=1):
+        if not process.is_alive():
+            raise SystemExit(f"{name} exited with {process.exitcode}")
+    return child.recv()
+
+
 def _check(engines: dict[str, tuple[Any, Connection]]) -> None:
     expected = None
-    for name, (_, child) in engines.items():
-        said = child.recv()
+    for name, (process, child) in engines.items():
+        said = _receive(name, process, child)
         expected = expected or said
         difference = statistics.mean(abs(a - b) for a, b in zip(said, expected, strict=True))
         if not difference < AGREEMENT:
@@ -29,12 +54,11 @@ def _compare(workload: str, engines: dict[str, tuple[Any, Connection]]) -> list[
     rows: dict[str, Row] = {}
     for name, (process, child) in engines.items():
         child.send("go")
-        results = child.recv()
+        results = _receive(name, process, child)
         print(workload, name, results, file=sys.stderr, flush=True)
         for case, value in results.items():
             rows.setdefault(case, {"case": f"{workload}: {case}"})[name] = value
-        process.kill()  # A clean exit takes seconds.
-        process.join()
+        _stop(process)
     return list(rows.values())
 
 
@@ -49,14 +73,15 @@ def take_turns(
     """
     context = multiprocessing.get_context("spawn")
     started: dict[str, dict[str, tuple[Any, Connection]]] = {row: {} for row in workloads}
-    for row, engines in started.items():
-        for name in names:
+    with ExitStack() as stack:
+        for row, name in product(workloads, names):
             ours, theirs = context.Pipe()
-            arguments = (name, workloads[row], theirs)
-            process = context.Process(target=measure, args=arguments, daemon=True)
+            arguments = (measure, name, workloads[row], theirs)
+            process = context.Process(target=_in_own_group, args=arguments)
             process.start()
+            stack.callback(_stop, process)
             theirs.close()
-            engines[name] = (process, ours)
-    for engines in started.values():
-        _check(engines)
-    return [row for workload, engines in started.items() for row in _compare(workload, engines)]
+            started[row][name] = (process, ours)
+        for engines in started.values():
+            _check(engines)
+        return [row for load, engines in started.items() for row in _compare(load, engines)]

@@ -6,6 +6,7 @@ The model has Qwen3.5-0.8B's layer shapes and seeded weights. On a GPU the stock
 import argparse
 import itertools
 import multiprocessing
+import os
 import statistics
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -93,13 +94,24 @@ def measure(cases: list[Case], options: argparse.Namespace) -> dict[Case, list[f
         warm_ups += [worker.submit(run, case, options) for worker, case in pairs * 2]
         for task in warm_ups:
             task.result()
-        rounds = [
-            {case: worker.submit(run, case, options).result() for worker, case in pairs}
-            for _ in range(options.rounds)
-        ]
+        return time_in_turns(pairs, options)
+
+
+def time_in_turns(
+    pairs: list[tuple[Executor, Case]], options: argparse.Namespace
+) -> dict[Case, list[float]]:
+    if options.device == "cuda":
+        # The host takes most of a step, and its cores differ by more than the models do.
+        core = {max(os.sched_getaffinity(0))}
+        for worker, _ in pairs:
+            worker.submit(os.sched_setaffinity, 0, core).result()
+    rounds = [
+        {case: worker.submit(run, case, options).result() for worker, case in pairs}
+        for _ in range(options.rounds)
+    ]
     return {
         case: [statistics.median(rates[case][phase] for rates in rounds) for phase in range(2)]
-        for case in cases
+        for _, case in pairs
     }
 
 

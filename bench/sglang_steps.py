@@ -5,7 +5,6 @@ once and are checked, on a model of four layers. Then they take turns on the GPU
 """
 
 import json
-import multiprocessing
 import os
 import statistics
 import tempfile
@@ -154,7 +153,6 @@ def _prefill_ms(engine: Any) -> float:
 
 def measure(name: str, batches: list[int], parent: Connection) -> None:
     os.dup2(2, 1)  # The standard output is for the report.
-    multiprocessing.current_process().daemon = False  # SGLang starts processes of its own.
     stock = name.startswith("stock")
     os.environ.update(SGLANG_PLUGINS="none" if stock else "deltafold", DELTAFOLD_STATE=name)
     with _start(name, measures.FOUR_LAYERS, _prepare_check, [8]) as engine:

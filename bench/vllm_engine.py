@@ -1,8 +1,13 @@
 """A vLLM engine with seeded weights, and what can be measured on it."""
 
+import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig
@@ -85,6 +90,23 @@ def decode(llm: Any, batch: int, context: int, steps: int = 32) -> tuple[float, 
         if engine.has_unfinished_requests():
             engine.step()
     return milliseconds, tokens / steps
+
+
+@contextmanager
+def timed_scheduler(llm: Any, steps: int) -> Iterator[Callable[[], float]]:
+    """Gives the host's median ms a step in vLLM's scheduler, which no kernel can shorten."""
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    spans: dict[str, list[float]] = {"schedule": [], "update_from_output": []}
+
+    def timed(times: list[float], method: Any, *arguments: Any, **options: Any) -> Any:
+        begin = time.perf_counter()
+        result = method(*arguments, **options)
+        times.append((time.perf_counter() - begin) * 1e3)
+        return result
+
+    methods = {name: partial(timed, spans[name], getattr(scheduler, name)) for name in spans}
+    with patch.multiple(scheduler, **methods):  # type: ignore[call-overload]
+        yield lambda: sum(statistics.median(times[-steps:]) for times in spans.values())
 
 
 def state_bytes(llm: Any) -> int:

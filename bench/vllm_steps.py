@@ -78,10 +78,11 @@ def measure(name: str, workload: Workload, parent: Connection) -> None:
     llm = engine.start(QWEN3_5_4B, kv_cache_memory_bytes=41 << 30, **settings)
     results: dict[str, float] = {}
     for batch, context in workload.cases:
-        with timed_replays(96) as graph_ms:
+        with timed_replays(96) as graph_ms, engine.timed_scheduler(llm, 96) as scheduler_ms:
             milliseconds, tokens = engine.decode(llm, batch, context)
         case = f"{batch} sequences of {context}"
         results |= {f"{case}, ms": milliseconds, f"{case}, ms in the graph": graph_ms()}
+        results[f"{case}, ms in the scheduler"] = scheduler_ms()
         if workload.drafts:
             results[f"{case}, tokens/s"] = batch * tokens / milliseconds * 1e3
     if not workload.drafts:

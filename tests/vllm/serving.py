@@ -73,8 +73,9 @@ def generate(llm, prompts, new_tokens=NEW_TOKENS, **options):
 
 def converse(llm, text, shortest=1):
     """Two rounds of requests. The second continues the first, so it can hit the prefix cache."""
-    block = llm.llm_engine.vllm_config.cache_config.block_size
-    block = min(block, 600)
+    config = llm.llm_engine.vllm_config
+    block = config.cache_config.block_size
+    block = block if 3 * block < config.model_config.max_model_len else 600
     lengths = (block - 3, block - 6, 2 * block + 37, 70, shortest, shortest, 3)
     first = generate(llm, [text[150 * i :][:length] for i, length in enumerate(lengths)])
     said = [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in first]

@@ -6,11 +6,15 @@ import pytest
 import torch
 
 from checkpoints import seeded, seeded_with_vision, text_for
+from engine_hooks import ON_GPU
 from kda_models import seeded_kda, seeded_kimi_k3
 from serving import assert_close_to_transformers, assert_on_deltafold, generate, plugin_log, start
 from test_engine import DRAFTS, SEEDED_BOUND, check_conversation
 
 slow = pytest.mark.slow
+# On a GPU a block of latent attention, which is as large as a page, has over 1,000 tokens.
+LONG_BLOCKS = {"max_model_len": 5000, "kv_cache_memory_bytes": 256 << 20} if ON_GPU else {}
+KDA = {"speculative_config": DRAFTS, **LONG_BLOCKS}
 
 
 @pytest.mark.parametrize(
@@ -20,7 +24,7 @@ slow = pytest.mark.slow
 def test_kda(tmp_path, family):
     log, folder = plugin_log(), seeded_kda(family, tmp_path)
     text_only = {"language_model_only": True} if family == "glm5_next" else {}
-    check_conversation(folder, SEEDED_BOUND, speculative_config=DRAFTS, **text_only)
+    check_conversation(folder, SEEDED_BOUND, **KDA, **text_only)
     (line,) = log
     assert "runs the KDA layers, with f32 states" in line.getMessage()
 
@@ -30,7 +34,7 @@ def test_kda(tmp_path, family):
 def test_the_layer_of_kimi_k3(tmp_path, state):
     os.environ["DELTAFOLD_STATE"] = state
     bound = max(SEEDED_BOUND, 0 if state == "f32" else 1e-3)
-    check_conversation(seeded_kimi_k3(tmp_path), bound, speculative_config=DRAFTS)
+    check_conversation(seeded_kimi_k3(tmp_path), bound, **KDA)
 
 
 @slow
