@@ -36,7 +36,9 @@ def stock_model(device: str, layers: int) -> Any:
 
         fla_peer.shorten_autotuning()
     model = build_model({**QWEN3_5_08B, "num_hidden_layers": layers}, device)
-    return model.to(torch.bfloat16 if device == "cuda" else torch.float32)
+    model = model.to(torch.bfloat16 if device == "cuda" else torch.float32)
+    torch.cuda.empty_cache()  # Many processes share the GPU.
+    return model
 
 
 @cache

@@ -45,6 +45,7 @@ def test_concurrent_completions(tmp_path):
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder)]
     command += ["--host=127.0.0.1", f"--port={port}", "--max-num-seqs=16", "--max-model-len=4096"]
+    command += ["--gpu-memory-utilization=0.02", f"--kv-cache-memory-bytes={1 << 30}"]
     del os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"]
     text = text_for(folder)
     prompts = [text[i % 4 * 200 :][: 1 + 40 * i] for i in range(32)]
