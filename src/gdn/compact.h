@@ -54,8 +54,8 @@ DF_INLINE uint32_t df_round_bits(float x, float factor) {
 
 /* A key has length 1, so the journal's need no scale. */
 DF_INLINE uint32_t df_key_bits(float k) { return df_round_bits(k, (float)DF_MOST_INT16); }
-DF_INLINE uint32_t df_decayed_key_bits(int32_t key, float weight) {
-    return df_round_bits((float)key, weight);
+DF_INLINE uint32_t df_decayed_key_bits(float key, float weight) {
+    return df_round_bits(key, weight);
 }
 DF_INLINE float df_times_key_step(float x) { return x * DF_INT16_STEP; }
 
@@ -84,9 +84,9 @@ DF_INLINE df_step df_step_of_deltas(uint32_t largest, float sum) {
 }
 
 /* `product` is that of the row's deltas with the column of the keys, and `step` its unit. */
-DF_INLINE float df_folded_element(int32_t integer, float column_scale, float row_scale, float decay,
+DF_INLINE float df_folded_element(float integer, float column_scale, float row_scale, float decay,
                                   int32_t product, float step) {
-    return f32_fma((float)product, step, (float)integer * column_scale * (row_scale * decay));
+    return f32_fma((float)product, step, integer * column_scale * (row_scale * decay));
 }
 
 /* Rounding takes each row to int16 by its largest value. For int8, a column's scale then follows

@@ -68,10 +68,7 @@ DF_KERNEL_FN uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choice
     return __byte_perm(low, high, choices);
 }
 
-// NaN if either is.
-DF_KERNEL_FN float larger_magnitude(float largest, float x) {
-    return max_or_nan(largest, fabsf(x));
-}
+DF_KERNEL_FN uint32_t add_magnitude(uint32_t sum, int x) { return __sad(x, 0, sum); }
 
 #define DF_RARELY(condition) __builtin_expect(bool(condition), 0)
 

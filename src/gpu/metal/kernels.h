@@ -109,8 +109,8 @@ enum { DF_METAL_TOKEN_BYTES = 5120, DF_METAL_MOST_BYTES = 32768 };
     X(df_scan_128_4,    SCAN,     DF_SCAN_128_4,      160, DF_METAL_MOST_BYTES,  gdn_scan<128, 4>) \
     X(df_scan_256_1,    SCAN,     DF_SCAN_256_1,      160, DF_METAL_MOST_BYTES,  gdn_scan<256, 1>) \
     X(df_scan_256_2,    SCAN,     DF_SCAN_256_2,      160, DF_METAL_MOST_BYTES,  gdn_scan<256, 2>) \
-    X(df_compact,       COMPACT,  0,  256, DF_METAL_MOST_BYTES, compact_window<128, 4, 1>)         \
-    X(df_compact_kda,   COMPACT,  2,  256, DF_METAL_MOST_BYTES, compact_window<128, 1, 1>)         \
+    X(df_compact,       COMPACT,  0,  256, DF_METAL_MOST_BYTES, compact_window<128, 4, 1, false>)  \
+    X(df_compact_kda,   COMPACT,  2,  256, DF_METAL_MOST_BYTES, compact_window<128, 1, 1, false>)  \
     X(df_f32_step,      PAGE_STEP, 0, 256, 16, page_step<0>)                                       \
     X(df_compact_step,  PAGE_STEP, 1, 256, DF_METAL_MOST_BYTES, page_step<128>)                    \
     X(df_on_slots,      ON_SLOTS, 0,  512, DF_SLOTS_SHARED_BYTES, pages_on_slots)                  \

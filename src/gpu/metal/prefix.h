@@ -76,6 +76,10 @@ DF_KERNEL_FN float larger_magnitude(float largest, float x) {
     return bits > f32_bits(largest) ? f32_from_bits(bits) : largest;
 }
 
+DF_KERNEL_FN uint32_t add_magnitude(uint32_t sum, int x) { return sum + uint32_t(x < 0 ? -x : x); }
+DF_KERNEL_FN float f32_from_int16(uint32_t word, int i) { return float(int16_t(word >> (16 * i))); }
+DF_KERNEL_FN float f32_from_int8(uint32_t word, int i) { return float(int8_t(word >> (8 * i))); }
+
 template <class T> DF_KERNEL_FN device T *kept(device T *address) { return address; }
 DF_KERNEL_FN int kept(int x) { return x; }
 DF_KERNEL_FN threadgroup float *kept_shared(threadgroup float *address) { return address; }

@@ -77,12 +77,13 @@ DF_INLINE void fold_row(const int32_t size, const df_job *job, stored_head from,
     if (is_int8(job)) {
         const int8_t *integers = (const int8_t *)from.integers + row * size;
         for (int32_t i = 0; i < size; i++) {
-            to[i] = df_folded_element(integers[i], columns[i], scale, decay, products[i], step);
+            to[i] =
+                df_folded_element((float)integers[i], columns[i], scale, decay, products[i], step);
         }
     } else {
         const int16_t *integers = (const int16_t *)from.integers + row * size;
         for (int32_t i = 0; i < size; i++) {
-            to[i] = df_folded_element(integers[i], columns ? columns[i] : 1.0F, scale, decay,
+            to[i] = df_folded_element((float)integers[i], columns ? columns[i] : 1.0F, scale, decay,
                                       products[i], step);
         }
     }

@@ -64,7 +64,7 @@ DF_INLINE void decay_keys(const int32_t size, float *const *decays, int32_t coun
         const int16_t *restrict key = to->keys[e];
         const float *restrict decay = decays[e];
         for (int32_t i = 0; i < size; i++) {
-            to->decayed_keys[e][i] = (int16_t)df_decayed_key_bits(key[i], weights[i]);
+            to->decayed_keys[e][i] = (int16_t)df_decayed_key_bits((float)key[i], weights[i]);
             weights[i] *= decay[i];
         }
         to->keys[e] = to->decayed_keys[e];

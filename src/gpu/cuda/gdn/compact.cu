@@ -33,7 +33,7 @@ __global__ __launch_bounds__(DF_PAGE_THREADS, blocks_that_fit(COLUMNS, FORM)) vo
         geometry.window.tokens = geometry.window.run_tokens = 1;
     }
     fix_window<COLUMNS / 16, 2, FORM>(job, geometry.window);
-    compact_window<COLUMNS, TOKENS, TOKENS == 1 && FORMAT == DF_STORES_INT8 ? 2 : 1>(
+    compact_window<COLUMNS, TOKENS, TOKENS == 1 && FORMAT == DF_STORES_INT8 ? 2 : 1, FORMAT != 0>(
         job, geometry, here(), dynamic_shared());
 }
 

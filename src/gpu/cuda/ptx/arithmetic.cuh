@@ -17,6 +17,30 @@ DF_INLINE float min_or_nan(float x, float y) {
     return x;
 }
 
+// NaN if either is. Flushing lets the magnitude be part of the one instruction.
+DF_KERNEL_FN float larger_magnitude(float largest, float x) {
+    asm("max.NaN.ftz.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(x)));
+    return largest;
+}
+
+// Element i of a word, for an i that is known at compile time. C++ would extract it first.
+
+DF_KERNEL_FN float f32_from_int16(uint32_t word, int i) {
+    float x;
+    if (i == 0) {
+        asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f32.s16 %0, a; }" : "=f"(x) : "r"(word));
+    } else {
+        asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f32.s16 %0, b; }" : "=f"(x) : "r"(word));
+    }
+    return x;
+}
+
+DF_KERNEL_FN float f32_from_int8(uint32_t word, int i) {
+    float x;
+    asm("cvt.rn.f32.s8 %0, %1;" : "=f"(x) : "r"(word >> (8 * i)));
+    return x;
+}
+
 // Shifts the bits of x left, past the mantissa.
 DF_INLINE float shift_into_exponent(float x) {
     DF_PTX("shl.b32 %0, %0, 23;" : "+f"(x));

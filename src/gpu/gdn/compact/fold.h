@@ -178,8 +178,9 @@ template <int COLUMNS> struct FoldedRows {
             for (int j = 0; j < 4; j++) {
                 const int i = 2 * (pair % 8) + j / 2;
                 DF_LOCAL const Words *words = stored[j % 2][span];
-                const int integer = heads.is_int8() ? int8_at(words[0].word[i / 4], i % 4)
-                                                    : int16_at(words[i / 8].word, i % 8);
+                const float integer = heads.is_int8()
+                                          ? f32_from_int8(words[0].word[i / 4], i % 4)
+                                          : f32_from_int16(words[i / 8].word[i % 8 / 2], i % 2);
                 const float column_scale =
                     df_scales_columns(&heads.job) && is_column
                         ? heads.column_scales(member)[Group::column_of(span, lane) + i]

@@ -64,13 +64,6 @@ DF_KERNEL_FN void split_bytes(DF_LOCAL const float *x, float factor, DF_LOCAL ui
     low = permute_bytes(first, second, 0x5410) ^ 0x80808080U;
 }
 
-// Element i of packed words.
-DF_KERNEL_FN int int16_at(DF_LOCAL const uint32_t *words, int i) {
-    return int(int16_t(words[i / 2] >> (16 * (i % 2))));
-}
-
-DF_KERNEL_FN int int8_at(uint32_t word, int i) { return int(int8_t(word >> (8 * i))); }
-
 // The value heads `head_step` apart from `first_head`, which have one key head. Entries count from
 // the first that their stored states lack.
 template <int COLUMNS> struct CompactHeads {
@@ -231,8 +224,8 @@ template <int COLUMNS> struct CompactHeads {
                 for (int i = 0; i < kAtOnce; i++) {
                     if (end - i > first) {
                         key(end - 1 - i)[pair] = f32_from_bits(permute_bytes(
-                            df_decayed_key_bits(int16_at(keys + i, 0), weight.x),
-                            df_decayed_key_bits(int16_at(keys + i, 1), weight.y), 0x5410));
+                            df_decayed_key_bits(f32_from_int16(keys[i], 0), weight.x),
+                            df_decayed_key_bits(f32_from_int16(keys[i], 1), weight.y), 0x5410));
                         weight = float2{weight.x * decay[i].x, weight.y * decay[i].y};
                     }
                 }

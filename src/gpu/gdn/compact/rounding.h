@@ -47,13 +47,8 @@ template <int COLUMNS> struct Rounding {
 
     // From here on, lanes have columns as in CompactHeads.
 
-    DF_KERNEL_FN void load_int16(int row, int quad, DF_LOCAL int (&integers)[4]) const DF_LOCAL {
-        uint32_t words[2];
+    DF_KERNEL_FN void load_int16(int row, int quad, DF_LOCAL uint32_t (&words)[2]) const DF_LOCAL {
         load_word_pair(heads.spare_row(row) + heads.column_of(quad) / 2, words);
-        DF_UNROLL
-        for (int i = 0; i < 4; i++) {
-            integers[i] = int16_at(words, i);
-        }
     }
 
     DF_KERNEL_FN DF_SHARED float *sums_of(int warp, int quad) const DF_LOCAL {
@@ -68,11 +63,13 @@ template <int COLUMNS> struct Rounding {
         for (int row = heads.warp * kRows; row < heads.job.value_size; row += Group::kStep) {
             DF_UNROLL
             for (int r = 0; r < kRows; r++) {
-                int integers[4];
-                load_int16(row + r, quad, integers);
+                uint32_t words[2];
+                load_int16(row + r, quad, words);
                 DF_UNROLL
                 for (int i = 0; i < 4; i++) {
-                    sums.word[i] += integers[i] < 0 ? -integers[i] : integers[i];
+                    const uint32_t word = words[i / 2];
+                    sums.word[i] =
+                        add_magnitude(sums.word[i], i % 2 == 0 ? int16_t(word) : int(word) >> 16);
                 }
             }
         }
@@ -114,11 +111,11 @@ template <int COLUMNS> struct Rounding {
             float largest = 0;
             DF_UNROLL
             for (int quad = 0; quad < kQuads; quad++) {
-                int integers[4];
-                load_int16(row + r, quad, integers);
+                uint32_t words[2];
+                load_int16(row + r, quad, words);
                 DF_UNROLL
                 for (int i = 0; i < 4; i++) {
-                    s[r][quad][i] = float(integers[i]) * inverses[quad][i];
+                    s[r][quad][i] = f32_from_int16(words[i / 2], i % 2) * inverses[quad][i];
                     largest = larger_magnitude(largest, s[r][quad][i]);
                 }
             }

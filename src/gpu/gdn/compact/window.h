@@ -18,6 +18,7 @@
 
 #include "gpu/gdn/compact/rounding.h"
 #include "gpu/gdn/compact/tokens.h"
+#include "gpu/gdn/form.h"
 #include "gpu/gdn/window/whole_heads.h"
 
 namespace df {
@@ -149,8 +150,20 @@ template <int COLUMNS> DF_KERNEL_FN void store_period(CompactHeads<COLUMNS> head
     block_barrier();
 }
 
-template <int COLUMNS, int TOKENS, int TILES>
-DF_KERNEL_FN void run_compact_heads(typename CompactTiling<COLUMNS>::Block block,
+template <int COLUMNS>
+DF_KERNEL_FN void prepare_compact(DF_LOCAL const typename CompactTiling<COLUMNS>::Block &block,
+                                  CompactPrefetch<COLUMNS> stored, bool decodes) {
+    if (decodes) {
+        prepare_whole_heads<1>(block, stored, !block.geometry.uses_pdl);
+    } else {
+        prepare_whole_heads<DF_WINDOW_RUN_TOKENS(COLUMNS)>(block, stored, !block.geometry.uses_pdl);
+    }
+}
+
+// `job` is the block's.
+template <int COLUMNS, int TOKENS, int TILES, bool IS_TUNED>
+DF_KERNEL_FN void run_compact_heads(DF_LOCAL df_job &job,
+                                    typename CompactTiling<COLUMNS>::Block block,
                                     DF_LOCAL const df_compact_geometry &geometry) {
     const CompactHeads<COLUMNS> heads = heads_of<COLUMNS>(block, geometry.memory);
     const int pending = block.cursor.count;
@@ -164,11 +177,14 @@ DF_KERNEL_FN void run_compact_heads(typename CompactTiling<COLUMNS>::Block block
     } else {
         stored.staged_parts();
     }
-    if (decodes) {
-        prepare_whole_heads<1>(block, stored, !geometry.window.uses_pdl);
+    if (IS_TUNED && job.histories.rows.type == DF_TYPE_BF16 &&
+        job.weights.conv.type == DF_TYPE_BF16) {
+        // Engines have these types. As constants, they save a quarter of the stage's instructions.
+        fix_packed(job.histories.rows, DF_FORM_BF16);
+        fix_type(job.weights.conv, DF_FORM_BF16);
+        prepare_compact<COLUMNS>(block, stored, decodes);
     } else {
-        prepare_whole_heads<DF_WINDOW_RUN_TOKENS(COLUMNS)>(block, stored,
-                                                           !geometry.window.uses_pdl);
+        prepare_compact<COLUMNS>(block, stored, decodes);
     }
     block_barrier();
     if (block.warp == DF_WINDOW_WARPS - 2) {
@@ -190,9 +206,9 @@ DF_KERNEL_FN void run_compact_heads(typename CompactTiling<COLUMNS>::Block block
     finish_whole_heads(block);
 }
 
-template <int COLUMNS, int TOKENS, int TILES>
-DF_KERNEL_FN void compact_window(DF_LOCAL const df_job &job, df_compact_geometry geometry,
-                                 Place place, DF_SHARED float *shared) {
+template <int COLUMNS, int TOKENS, int TILES, bool IS_TUNED>
+DF_KERNEL_FN void compact_window(df_job job, df_compact_geometry geometry, Place place,
+                                 DF_SHARED float *shared) {
     // A later block would only read its indices twice.
     geometry.window.uses_pdl = place.z < geometry.first_wave;
     enum { kRows = COLUMNS == 128 ? 2 : 1 };
@@ -205,7 +221,7 @@ DF_KERNEL_FN void compact_window(DF_LOCAL const df_job &job, df_compact_geometry
     const bool runs = block.open() && block.read_cursor();
     block.close_padding();
     if (runs) {
-        run_compact_heads<COLUMNS, TOKENS, TILES>(block, geometry);
+        run_compact_heads<COLUMNS, TOKENS, TILES, IS_TUNED>(job, block, geometry);
     }
 }
 
