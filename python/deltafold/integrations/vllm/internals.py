@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 
 from deltafold.integrations.vllm.families import Family
+from deltafold.integrations.vllm.manager import PageManager
 
 
 def obstacle(config: VllmConfig, family: Family) -> str | None:
@@ -33,8 +34,9 @@ def building_with(family: Family, config: VllmConfig, description: str) -> Itera
             del op_registry_oot[name]
 
 
-def without_draft_pages(cache_config: Any) -> Any:
-    """A layer's KVCacheLayerConfig, less the page that vLLM reserves for each draft token."""
+def for_pages(cache_config: Any) -> Any:
+    """A layer's KVCacheLayerConfig, with our manager and without a page for each draft token."""
     manager = cache_config.manager_config
     params = replace(manager.params, num_speculative_blocks=0)
-    return replace(cache_config, manager_config=replace(manager, params=params))
+    manager = replace(manager, manager_cls=PageManager, params=params)
+    return replace(cache_config, manager_config=manager)

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from deltafold import GdnWeights, PageLayout, Pages
 from deltafold.integrations.engines import MAX_CHECKPOINTS, MAX_WINDOW, GdnWeightTracker
-from deltafold.integrations.vllm.internals import without_draft_pages
+from deltafold.integrations.vllm.internals import for_pages
 from deltafold.integrations.vllm.metadata import Backend
 from deltafold.integrations.vllm.settings import slot_bytes
 
@@ -66,7 +66,7 @@ class PagedLayer(MambaBase):  # type: ignore[misc]
         return replace(MambaBase.get_kv_cache_spec(self, config), block_stride_alignment=128)
 
     def get_kv_cache_config(self, config: VllmConfig) -> Any:
-        return without_draft_pages(super().get_kv_cache_config(config))
+        return for_pages(super().get_kv_cache_config(config))
 
     def get_cache_checkpoint_alignment(self) -> int:
         """Keeps checkpoints out of windows, and their number in a step within the limit."""

@@ -16,7 +16,7 @@ from vllm.v1.attention.backends import short_conv_attn
 
 from deltafold import ResidualWeights, _native, residual
 from deltafold.integrations.engines import WeightTracker
-from deltafold.integrations.vllm.internals import without_draft_pages
+from deltafold.integrations.vllm.internals import for_pages
 
 Mixed = tuple[Tensor, Tensor, Tensor | None]  # The streams, the block's input and its inject.
 
@@ -71,7 +71,7 @@ class NgramLayer(Qwen4ExpPLELayer):  # type: ignore[misc]
         return NgramBackend
 
     def get_kv_cache_config(self, config: VllmConfig) -> Any:
-        return without_draft_pages(super().get_kv_cache_config(config))
+        return for_pages(super().get_kv_cache_config(config))
 
 
 def _serves_residual(config: VllmConfig) -> bool:
