@@ -35,14 +35,14 @@ DF_INLINE df_ngram_gate ngram_gate(DF_LOCAL const df_residual_job *job, float si
     return gate;
 }
 
-/* Taps and inputs are oldest first. Each input is residual_norm of `value` with the gate's scale,
- * rounded to the type of `value`. */
-DF_INLINE vf ngram_convolve(vf w0, vf w1, vf w2, vf w3, vf x0, vf x1, vf x2, vf x3) {
-    return vf_silu(vf_fma(w3, x3, vf_fma(w2, x2, vf_fma(w1, x1, vf_mul(w0, x0)))));
+/* Adds a tap to the sum of the older ones. Its input is residual_norm of `value` with the gate's
+ * scale, rounded to the type of `value`. */
+DF_INLINE vf ngram_add_tap(int32_t tap, vf sum, vf weight, vf x) {
+    return tap == 0 ? vf_mul(weight, x) : vf_fma(weight, x, sum);
 }
 
-DF_INLINE vf ngram_write(vf stream, vf gate, vf value, vf convolved) {
-    return vf_add(stream, vf_fma(gate, value, convolved));
+DF_INLINE vf ngram_write(vf stream, vf gate, vf value, vf taps) {
+    return vf_add(stream, vf_fma(gate, value, vf_silu(taps)));
 }
 
 #endif

@@ -255,7 +255,7 @@ static NgramSetting draw_setting(Random *random, int32_t number) {
 }
 
 static void check_random_batch(Check *check, int32_t number) {
-    static const int32_t longest[] = {1, 1, 4, 12, 80};
+    static const int32_t longest[] = {1, 1, 4, 12, 80, 1, 1, 4, 12, 250};
     Random *random = &check->random;
     Scope scope = scope_open();
     int32_t length = longest[number % COUNT(longest)];

@@ -3,6 +3,9 @@
 /* A block of the gates takes more tokens only while this many blocks remain: an H100 holds 400. */
 enum { FEWEST_GATE_BLOCKS = 800 };
 
+/* Up to this many tokens, an H100 runs nearly all blocks of the convolution at once. */
+enum { MOST_SHORT_TOKENS = 128 };
+
 static bool is_tuned(df_tensor rows) {
     return !rows.data || (rows.type == DF_TYPE_BF16 && df_has_aligned_rows(rows));
 }
@@ -41,6 +44,23 @@ static df_ngram_geometry geometry_of(df_ngram_variant variant, int32_t blocks_x,
         1};
 }
 
+/* Each warp of a tile takes a chain. A short call's time is that of one warp, so its chains are
+ * short and each row of a history has a warp. Small blocks share a long one's work more evenly. */
+static df_ngram_geometry plan_convolution(const df_ngram_job *job) {
+    const df_residual_job *residual = &job->residual;
+    const bool has_chains = job->batch.max_length > df_ngram_reach(job);
+    const bool is_long = has_chains && residual->tokens > MOST_SHORT_TOKENS;
+    const int32_t warps = is_long ? DF_NGRAM_PROMPT_WARPS : df_ngram_reach(job);
+    const int32_t length = is_long ? DF_NGRAM_CHAIN : DF_NGRAM_CHAIN / 2;
+    const int32_t chains = job->dilation * df_ceil_div(residual->tokens, job->dilation * length);
+    df_ngram_geometry geometry = geometry_of(
+        has_tuned_convolution(job) ? DF_NGRAM_TUNED_CONVOLVE : DF_NGRAM_CONVOLVE,
+        residual->streams * df_ceil_div(residual->width, DF_SUM_COLUMNS),
+        job->batch.sequences + (has_chains ? df_ceil_div(chains, warps) : 0), 32 * warps);
+    geometry.tokens = length;
+    return geometry;
+}
+
 df_ngram_plan df_plan_ngram(const df_ngram_job *job) {
     const df_residual_job *residual = &job->residual;
     const int32_t threads = df_norm_threads(residual->width);
@@ -56,13 +76,5 @@ df_ngram_plan df_plan_ngram(const df_ngram_job *job) {
         geometry_of(has_tuned_gates(job) ? DF_NGRAM_TUNED_GATES : DF_NGRAM_GATES, residual->streams,
                     df_ceil_div(residual->tokens, tokens), threads);
     gates.tokens = tokens;
-    /* A block has a warp for each row of a history. In a tile, each takes a chain. */
-    const int32_t warps = df_ngram_reach(job);
-    const int32_t tiles =
-        job->batch.max_length > warps ? df_ceil_div(residual->tokens, warps * DF_NGRAM_CHAIN) : 0;
-    const df_ngram_geometry convolve =
-        geometry_of(has_tuned_convolution(job) ? DF_NGRAM_TUNED_CONVOLVE : DF_NGRAM_CONVOLVE,
-                    residual->streams * df_ceil_div(residual->width, DF_SUM_COLUMNS),
-                    job->batch.sequences + tiles, 32 * warps);
-    return (df_ngram_plan){2, {gates, convolve}};
+    return (df_ngram_plan){2, {gates, plan_convolution(job)}};
 }

@@ -8,8 +8,9 @@
 enum {
     DF_NGRAM_TUNED_DILATION = 3,
     DF_NGRAM_TUNED_REACH = (DF_NGRAM_TAPS - 1) * DF_NGRAM_TUNED_DILATION,
-    DF_NGRAM_GATE_TOKENS = 4,    /* the most of a block that finds gates */
-    DF_NGRAM_CHAIN = 8,          /* tokens, a dilation apart, that a warp convolves in turn */
+    DF_NGRAM_GATE_TOKENS = 4, /* the most of a block that finds gates */
+    DF_NGRAM_CHAIN = 8,       /* the most tokens, a dilation apart, that a warp convolves in turn */
+    DF_NGRAM_PROMPT_WARPS = 4,   /* of a block that convolves a long prompt */
     DF_NGRAM_GRID_ROWS = 1 << 15 /* a block's item is y + z times this, as y alone is too short */
 };
 
@@ -25,7 +26,7 @@ typedef enum df_ngram_variant {
 typedef struct df_ngram_geometry {
     df_ngram_variant variant;
     int32_t grid[3], threads, items;
-    int32_t tokens; /* an item of the gates */
+    int32_t tokens; /* an item of the gates, or a chain */
 } df_ngram_geometry;
 
 #endif

@@ -174,11 +174,11 @@ static void write_token(const span *s, int32_t token, span_row *ring) {
     float *after = (float *)before; /* the stream itself, or its copy */
     const int32_t count = s->count;
     for (int32_t i = 0; i < count; i += VF_LANES) {
-        const vf convolved = ngram_convolve(
-            vf_load(s->taps[0].values + i), vf_load(s->taps[1].values + i),
-            vf_load(s->taps[2].values + i), vf_load(s->taps[3].values + i), vf_load(x[0] + i),
-            vf_load(x[1] + i), vf_load(x[2] + i), vf_load(x[3] + i));
-        vf_store(after + i, ngram_write(vf_load(before + i), gate, vf_load(value + i), convolved));
+        vf taps = vf_splat(0.0F);
+        for (int32_t tap = 0; tap < DF_NGRAM_TAPS; tap++) {
+            taps = ngram_add_tap(tap, taps, vf_load(s->taps[tap].values + i), vf_load(x[tap] + i));
+        }
+        vf_store(after + i, ngram_write(vf_load(before + i), gate, vf_load(value + i), taps));
     }
     if (after == copies[1].values) {
         store_exactly(stream, count, after);

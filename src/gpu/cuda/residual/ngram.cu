@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kSharedFloats = sizeof(NgramShared) / sizeof(float);
 constexpr int kTunedThreads = 32 * DF_NGRAM_TUNED_REACH;
+constexpr int kPromptThreads = 32 * DF_NGRAM_PROMPT_WARPS;
 constexpr int kMostThreads = 32 * (DF_NGRAM_TAPS - 1) * DF_MAX_DILATION;
 
 template <bool kIsTuned>
@@ -20,11 +21,10 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kIsTuned ? 2 : 1) void gates_k
     ngram_gates<kIsTuned>(job, geometry, here(), memory);
 }
 
-template <bool kIsTuned>
-__global__
-__launch_bounds__(kIsTuned ? kTunedThreads : kMostThreads,
-                  kIsTuned ? 2 : 1) void convolve_kernel(const __grid_constant__ df_ngram_job job,
-                                                         const df_ngram_geometry geometry) {
+template <bool kIsTuned, int kThreads, int kBlocks>
+__global__ __launch_bounds__(kThreads,
+                             kBlocks) void convolve_kernel(const __grid_constant__ df_ngram_job job,
+                                                           const df_ngram_geometry geometry) {
     wait_for_earlier_kernels();
     ngram_convolution<kIsTuned>(job, geometry, here());
 }
@@ -61,9 +61,18 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS,
 // By variant.
 Kernel kernels[] = {{"ngram_gates_general", gates_kernel<false>},
                     {"ngram_gates_bf16", gates_kernel<true>},
-                    {"ngram_convolve_general", convolve_kernel<false>},
-                    {"ngram_convolve_bf16", convolve_kernel<true>},
+                    {"ngram_convolve_general", convolve_kernel<false, kMostThreads, 1>},
+                    {"ngram_convolve_bf16", convolve_kernel<true, kTunedThreads, 2>},
                     {"ngram_decode_bf16", decode_kernel}};
+
+// With 16 warps a multiprocessor, not 18, a chain has the registers to load a token ahead.
+Kernel prompt_kernel("ngram_convolve_prompt_bf16", convolve_kernel<true, kPromptThreads, 4>);
+
+Kernel &kernel_for(const df_ngram_geometry &geometry) {
+    return geometry.variant == DF_NGRAM_TUNED_CONVOLVE && geometry.threads == kPromptThreads
+               ? prompt_kernel
+               : kernels[geometry.variant];
+}
 
 } // namespace
 
@@ -73,7 +82,7 @@ df_status launch_ngram(const df_context *context, const df_ngram_job *job) {
     const df_ngram_plan plan = df_plan_ngram(job);
     for (const df_ngram_geometry *next = plan.launches; next < plan.launches + plan.count; next++) {
         const dim3 grid(next->grid[0], next->grid[1], next->grid[2]);
-        DF_TRY(kernels[next->variant].launch(context, {grid, next->threads}, own, *next));
+        DF_TRY(kernel_for(*next).launch(context, {grid, next->threads}, own, *next));
     }
     return DF_OK;
 }

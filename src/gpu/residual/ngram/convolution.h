@@ -55,16 +55,20 @@ DF_KERNEL_FN Vec conv_input(DF_LOCAL const df_ngram_job &job, Vec value, float s
     return widen(job.value.type, narrow(job.value.type, value));
 }
 
+DF_KERNEL_FN Vec add_tap(int tap, Vec sum, DF_LOCAL const ConvWeights &weights, Vec x) {
+    DF_UNROLL
+    for (int i = 0; i < DF_VEC; i++) {
+        sum.value[i] = ngram_add_tap(tap, sum.value[i], weights.taps[tap].value[i], x.value[i]);
+    }
+    return sum;
+}
+
 DF_KERNEL_FN StoredVec convolved_stream(int type, StoredVec stream, float gate, Vec value,
-                                        DF_LOCAL const ConvWeights &weights,
-                                        DF_LOCAL const Vec (&x)[DF_NGRAM_TAPS]) {
+                                        Vec taps) {
     Vec vec = widen(type, stream);
     DF_UNROLL
     for (int i = 0; i < DF_VEC; i++) {
-        const float convolved = ngram_convolve(
-            weights.taps[0].value[i], weights.taps[1].value[i], weights.taps[2].value[i],
-            weights.taps[3].value[i], x[0].value[i], x[1].value[i], x[2].value[i], x[3].value[i]);
-        vec.value[i] = ngram_write(vec.value[i], gate, value.value[i], convolved);
+        vec.value[i] = ngram_write(vec.value[i], gate, value.value[i], taps.value[i]);
     }
     return narrow(type, vec);
 }
@@ -101,11 +105,11 @@ DF_KERNEL_FN Vec input_of(DF_LOCAL const df_ngram_job &job, Source source, Vec m
     return conv_input(job, vec, source.gate.scale, multiplier);
 }
 
-// The tokens of a sequence that read its history, and then all that it writes to slots, with a
-// warp for each row. Only this block touches these columns of those slots.
+// The tokens of a sequence that read its history, and then all that it writes to slots, a row
+// a warp. Only this block touches these columns of those slots.
 template <class Columns>
 DF_KERNEL_FN void convolve_start(DF_LOCAL const df_ngram_job &job, int index, VecPlace at,
-                                 Place place) {
+                                 int warps, Place place) {
     const StoredConvWeights stored = fetch_conv_weights<Columns>(job, at);
     const df_sequence sequence = ngram_sequence(job, index, lane_of(place));
     if (sequence.fault != 0 && place.index == 0) {
@@ -118,25 +122,26 @@ DF_KERNEL_FN void convolve_start(DF_LOCAL const df_ngram_job &job, int index, Ve
     const int warp = warp_of(place);
     const int accepted = df_ngram_accepted(&job, index);
     const ConvWeights weights = widen_weights(job, stored);
-    if (warp < sequence.length) {
+    DF_NO_UNROLL
+    for (int token = warp; token < df_min(reach, sequence.length); token += warps) {
         const df_tensor stream =
-            df_stream_at(&job.residual, sequence.begin + warp, at.stream, at.column);
+            df_stream_at(&job.residual, sequence.begin + token, at.stream, at.column);
         const StoredVec before = Columns::fetch(stream, at.count);
         Source sources[DF_NGRAM_TAPS];
         DF_UNROLL
         for (int tap = 0; tap < DF_NGRAM_TAPS; tap++) {
             sources[tap] = fetch_source<Columns>(job, sequence, accepted,
-                                                 warp - reach + tap * job.dilation, at);
+                                                 token - reach + tap * job.dilation, at);
         }
-        Vec x[DF_NGRAM_TAPS];
+        Vec taps = {};
         DF_UNROLL
         for (int tap = 0; tap < DF_NGRAM_TAPS; tap++) {
-            x[tap] = input_of(job, sources[tap], weights.multiplier);
+            taps = add_tap(tap, taps, weights, input_of(job, sources[tap], weights.multiplier));
         }
         const Source own = sources[DF_NGRAM_TAPS - 1];
         Columns::store(stream,
                        convolved_stream(stream.type, before, own.gate.gate,
-                                        widen(job.value.type, own.stored), weights, x),
+                                        widen(job.value.type, own.stored), taps),
                        at.count);
     }
     DF_NO_UNROLL
@@ -145,7 +150,7 @@ DF_KERNEL_FN void convolve_start(DF_LOCAL const df_ngram_job &job, int index, Ve
         const int rows =
             i < sequence.end_checkpoint ? reach : df_ngram_written_rows(&job, sequence);
         DF_NO_UNROLL
-        for (int first = 0; first < rows; first += reach) {
+        for (int first = 0; first < rows; first += warps) {
             const int row = df_min(first + warp, rows - 1);
             const Vec input = input_of(
                 job, fetch_source<Columns>(job, sequence, accepted, stop.tokens - reach + row, at),
@@ -164,19 +169,34 @@ DF_KERNEL_FN StoredVec fetch_value(DF_LOCAL const df_ngram_job &job, int token, 
                           uint32_t(token) < uint32_t(job.residual.tokens) ? at.count : 0);
 }
 
-// The interior tokens among first, first + dilation, ..., by a warp. Each tap's input is the next
-// one's of the token before, so it stays in registers.
+// The sums of the tokens to come: number i has taps 0 to i.
+struct OpenSums {
+    Vec sums[DF_NGRAM_TAPS - 1];
+
+    // Takes a token's input as a tap of each, and gives that token's whole sum.
+    DF_KERNEL_FN Vec advance(DF_LOCAL const ConvWeights &weights, Vec x) {
+        const Vec whole = add_tap(DF_NGRAM_TAPS - 1, sums[DF_NGRAM_TAPS - 2], weights, x);
+        DF_UNROLL
+        for (int tap = DF_NGRAM_TAPS - 2; tap >= 0; tap--) {
+            sums[tap] = add_tap(tap, sums[df_max(tap - 1, 0)], weights, x);
+        }
+        return whole;
+    }
+};
+
+// The interior ones among `length` tokens first, first + dilation, ..., by a warp. Each token's
+// input is a tap of the next three, so it is made once.
 template <class Columns>
-DF_KERNEL_FN void convolve_chain(DF_LOCAL const df_ngram_job &job, int first, VecPlace at,
-                                 int lane) {
+DF_KERNEL_FN void convolve_chain(DF_LOCAL const df_ngram_job &job, int first, int length,
+                                 VecPlace at, int lane) {
     constexpr int kEarlier = DF_NGRAM_TAPS - 1;
+    length = df_min(length, df_ceil_div(df_max(job.residual.tokens - first, 0), job.dilation));
     // Lane i holds what is known of token number i, counted from the first one's oldest tap.
     const int oldest = first - df_ngram_reach(&job);
     const int own = oldest + lane * job.dilation;
-    const bool exists = lane < kEarlier + DF_NGRAM_CHAIN && own >= 0 && own < job.residual.tokens;
     df_ngram_gate gate = {0.0F, 0.0F};
     uint32_t interior = 0;
-    if (exists) {
+    if (length > 0 && lane < kEarlier + length && own >= 0) {
         gate = *df_ngram_gate_at(&job, own, at.stream);
         interior = lane >= kEarlier ? job.is_interior[own] : 0;
     }
@@ -187,45 +207,42 @@ DF_KERNEL_FN void convolve_chain(DF_LOCAL const df_ngram_job &job, int first, Ve
         earlier[i] = fetch_value<Columns>(job, oldest + i * job.dilation, at);
     }
     StoredVec next_value = fetch_value<Columns>(job, first, at);
-    df_tensor stream = df_stream_at(&job.residual, first, at.stream, at.column);
-    const int64_t step = job.dilation * stream.row_bytes;
     const VecPlace ahead = prefetched_place(job, at, lane);
-    DF_UNROLL
-    for (int i = 0; i < DF_NGRAM_CHAIN; i += kPrefetchedTokens) {
-        const int token = first + (i + lane / kLanesAToken) * job.dilation;
-        if (ahead.count > 0 && token < job.residual.tokens) {
-            prefetch(df_stream_at(&job.residual, token, ahead.stream, ahead.column).data);
-            prefetch(df_tensor_at(job.value, token, ahead.column).data);
-        }
+    DF_NO_UNROLL
+    for (int i = lane / kLanesAToken; i < length && ahead.count > 0; i += kPrefetchedTokens) {
+        const int token = first + i * job.dilation;
+        prefetch(df_stream_at(&job.residual, token, ahead.stream, ahead.column).data);
+        prefetch(df_tensor_at(job.value, token, ahead.column).data);
     }
     if (warp_max(interior) == 0) {
         return;
     }
 
     const ConvWeights weights = widen_weights(job, stored);
-    Vec x[DF_NGRAM_TAPS];
+    OpenSums open = {};
     DF_UNROLL
     for (int i = 0; i < kEarlier; i++) {
-        x[i + 1] = conv_input(job, widen(job.value.type, earlier[i]), shuffle_from(gate.scale, i),
-                              weights.multiplier);
+        open.advance(weights, conv_input(job, widen(job.value.type, earlier[i]),
+                                         shuffle_from(gate.scale, i), weights.multiplier));
     }
-    // Unrolled, this would spill registers.
+    df_tensor stream = df_stream_at(&job.residual, first, at.stream, at.column);
+    df_tensor values = df_tensor_at(job.value, first, at.column);
+    StoredVec next_stream = Columns::fetch(stream, at.count);
     DF_NO_UNROLL
-    for (int i = 0; i < DF_NGRAM_CHAIN; i++, stream.data += step) {
-        const int count = shuffle_bits(interior, kEarlier + i) ? at.count : 0;
-        const StoredVec before = Columns::fetch(stream, count);
+    for (int i = kEarlier; i < kEarlier + length; i++) {
+        const int count = shuffle_bits(interior, i) ? at.count : 0;
+        const StoredVec before = next_stream;
+        next_stream = Columns::fetch(df_tensor_at(stream, job.dilation, 0),
+                                     i + 1 < kEarlier + length ? at.count : 0);
         const Vec value = widen(job.value.type, next_value);
-        next_value = fetch_value<Columns>(
-            job, i + 1 < DF_NGRAM_CHAIN ? first + (i + 1) * job.dilation : -1, at);
-        DF_UNROLL
-        for (int tap = 0; tap < kEarlier; tap++) {
-            x[tap] = x[tap + 1];
-        }
-        x[kEarlier] =
-            conv_input(job, value, shuffle_from(gate.scale, kEarlier + i), weights.multiplier);
-        const float factor = shuffle_from(gate.gate, kEarlier + i);
-        Columns::store(stream, convolved_stream(stream.type, before, factor, value, weights, x),
-                       count);
+        values = df_tensor_at(values, job.dilation, 0);
+        next_value = Columns::fetch(values, i + 1 < kEarlier + length ? at.count : 0);
+        const Vec taps = open.advance(
+            weights, conv_input(job, value, shuffle_from(gate.scale, i), weights.multiplier));
+        Columns::store(
+            stream, convolved_stream(stream.type, before, shuffle_from(gate.gate, i), value, taps),
+            count);
+        stream = df_tensor_at(stream, job.dilation, 0);
     }
 }
 
@@ -236,20 +253,19 @@ DF_KERNEL_FN void ngram_convolution(DF_LOCAL const df_ngram_job &given, df_ngram
     df_ngram_job job = known<kIsTuned>(given);
     job.dilation = kIsTuned ? DF_NGRAM_TUNED_DILATION : job.dilation;
     const int item = item_of(place);
+    const int warps = geometry.threads / 32;
     // Neighbouring blocks have the same columns of `value`.
     const VecPlace at =
         vec_place(job, place.x % job.residual.streams,
                   place.x / job.residual.streams * DF_SUM_COLUMNS + lane_of(place) * DF_VEC);
     if (item < job.batch.sequences) {
-        convolve_start<Columns>(job, item, at, place);
+        convolve_start<Columns>(job, item, at, warps, place);
     } else if (item < geometry.items) {
         // The last tokens come first, since the gates' kernel has left their streams in L2.
         const int tile = geometry.items - 1 - item;
-        const int warp = warp_of(place);
-        const int first =
-            (tile * df_ngram_reach(&job) + warp - warp % job.dilation) * DF_NGRAM_CHAIN +
-            warp % job.dilation;
-        convolve_chain<Columns>(job, first, at, lane_of(place));
+        const int chain = tile * warps + warp_of(place);
+        const int first = (chain - chain % job.dilation) * geometry.tokens + chain % job.dilation;
+        convolve_chain<Columns>(job, first, geometry.tokens, at, lane_of(place));
     }
 }
 

@@ -48,18 +48,19 @@ DF_KERNEL_FN void ngram_decode(DF_LOCAL const df_ngram_job &given, df_ngram_geom
         gate_of(&job.residual, add_shared(0.0F, 0, geometry.threads, lane, shared), lane);
     const ConvWeights weights = widen_weights(job, stored);
     const Vec value = widen(DF_TYPE_BF16, rows.value);
-    Vec x[DF_NGRAM_TAPS];
+    const Vec x = conv_input(job, value, gate.scale, weights.multiplier);
+    Vec taps = {};
     DF_UNROLL
     for (int tap = 0; tap < DF_NGRAM_TAPS - 1; tap++) {
-        x[tap] = widen(DF_TYPE_BF16, history[offset32(tap, DF_NGRAM_TUNED_DILATION)]);
+        taps = add_tap(tap, taps, weights,
+                       widen(DF_TYPE_BF16, history[offset32(tap, DF_NGRAM_TUNED_DILATION)]));
     }
-    x[DF_NGRAM_TAPS - 1] = conv_input(job, value, gate.scale, weights.multiplier);
+    taps = add_tap(DF_NGRAM_TAPS - 1, taps, weights, x);
     Columns::store(df_stream_at(&job.residual, token, at.stream, at.column),
-                   convolved_stream(DF_TYPE_BF16, rows.stream, gate.gate, value, weights, x),
-                   count);
+                   convolved_stream(DF_TYPE_BF16, rows.stream, gate.gate, value, taps), count);
     StoredVec newest = {};
     if (sequence.commit > 0) {
-        newest = narrow(DF_TYPE_BF16, x[DF_NGRAM_TAPS - 1]);
+        newest = narrow(DF_TYPE_BF16, x);
     }
     Columns::store(df_ngram_slot_row(&job, sequence.slot, DF_NGRAM_TUNED_REACH - 1, at.channel),
                    newest, moved);

@@ -146,6 +146,12 @@ DF_KERNEL_FN void ngram_gates(DF_LOCAL const df_ngram_job &given, df_ngram_geome
             prefetch(df_stream_at(&job.residual, token, ahead.stream, ahead.column).data);
             prefetch(df_tensor_at(job.key, token, ahead.channel).data);
             prefetch(df_tensor_at(job.value, token, ahead.column).data);
+            if (job.residual.block.data) {
+                prefetch(df_tensor_at(job.residual.block, token, ahead.column).data);
+            }
+            if (job.residual.shared.data) {
+                prefetch(df_tensor_at(job.residual.shared, token, ahead.column).data);
+            }
         }
         const Vec weight = product_weight(job, fetch_gate_weights<Columns>(job, at));
         DF_NO_UNROLL
