@@ -24,7 +24,9 @@ static Outcome call_layer(Check *check, const Problem *clean, const Plant *plant
         float **input = feature <= V       ? &problem.inputs.qkv
                         : feature == DECAY ? &problem.inputs.a
                                            : &problem.inputs.b;
-        const int64_t width = feature <= V ? channels(shape) : shape->value_heads;
+        const int64_t width = feature <= V       ? channels(shape)
+                              : feature == DECAY ? decay_width(shape)
+                                                 : shape->value_heads;
         const int64_t end = feature < V ? (feature + 1) * key_width(shape) : width;
         *input = clone_floats(*input, problem.inputs.tokens * width);
         /* The exact SiLU takes minus infinity to zero, so one channel might leave no trace. */
@@ -110,14 +112,15 @@ static void expect_contained(Check *check, Call *call, const Problem *problem, c
     scope_close(scope);
 }
 
-/* A prompt with a bad row, and a clean one after it. */
-static void check_row(Check *check, Call *call, df_gdn_shape shape, df_dtype dtype, int32_t tokens,
-                      int32_t row, bool has_checkpoints) {
+/* A prompt with a bad row, and after it a clean one or, if it is to be alone, padding. */
+static void check_row_of(Check *check, Call *call, df_gdn_shape shape, df_dtype dtype,
+                         int32_t tokens, int32_t row, bool has_checkpoints, bool is_alone) {
     begin_case(check, "%s, %s %s, row %d of %d, checkpoints %d",
                call == call_layer ? "layer" : "delta rule", shape_text(&shape).text,
                dtype_name(dtype), row, tokens, has_checkpoints);
     Problem problem = ragged_problem(&check->random, shape, dtype,
                                      (const int32_t[]){tokens, NEIGHBOUR_TOKENS}, 2, CHECKPOINTS);
+    problem.batch.sequences = is_alone ? 1 : 2;
     const int32_t rows[CHECKPOINTS] = {row - 19, row - 1, row, tokens};
     if (has_checkpoints) {
         problem.batch.checkpoints = CHECKPOINTS;
@@ -137,11 +140,17 @@ static void check_row(Check *check, Call *call, df_gdn_shape shape, df_dtype dty
     end_case(check);
 }
 
+static void check_row(Check *check, Call *call, df_gdn_shape shape, df_dtype dtype, int32_t tokens,
+                      int32_t row, bool has_checkpoints) {
+    check_row_of(check, call, shape, dtype, tokens, row, has_checkpoints, false);
+}
+
 void check_bad_tokens(Check *check) {
     const bool has_chunks = check->device->context.backend == DF_CUDA;
     const df_gdn_shape shape = has_chunks ? small_shape : tiny_shape;
     check_row(check, call_layer, shape, DF_BF16, 100, 50, true);
     check_row(check, call_delta, shape, DF_F16, 100, 51, true);
+    check_row(check, call_layer, per_channel(shape), DF_BF16, 100, 50, true);
     if (!has_chunks || check->quick) {
         return;
     }
@@ -154,8 +163,13 @@ void check_bad_tokens(Check *check) {
         check_row(check, call_layer, shape, dtype, places[i][0], places[i][1], false);
         check_row(check, call_layer, shape, dtype, places[i][0], places[i][1], true);
         check_row(check, call_delta, shape, dtype, places[i][0], places[i][1], i % 3 == 0);
+        check_row(check, i % 3 ? call_layer : call_delta, per_channel(shape_of(1, 2, 128, 128)),
+                  dtype, places[i][0], places[i][1], true);
     }
     check_row(check, call_layer, shape_of(2, 10, 48, 80), DF_BF16, 150, 90, true);
+    check_row(check, call_layer, per_channel(shape_of(2, 4, 48, 80)), DF_BF16, 150, 90, true);
     check_row(check, call_layer, shape_of(1, 2, 256, 208), DF_F16, 150, 45, true);
     check_row(check, call_layer, shape_of(1, 1, 32, 32), DF_BF16, 170 * 64, 100, true);
+    /* With scouts. */
+    check_row_of(check, call_layer, shape_of(1, 1, 128, 128), DF_BF16, 33 * 64, 700, true, true);
 }

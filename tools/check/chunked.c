@@ -36,7 +36,8 @@ static void mark_written(bool *is_written, const df_batch *batch, Sequence promp
 }
 
 /* What prompts write is near plain decoding, and all else has its bits. */
-static Outcome expect_near_plain(Check *check, const Problem *problem, double state_factor) {
+static Outcome expect_near_plain_by(Check *check, const Problem *problem, double y_factor,
+                                    double state_factor) {
     const df_gdn_shape *shape = &problem->layer.shape;
     const int64_t width = value_width(shape);
     Outcome want = decode_plainly(problem);
@@ -47,7 +48,7 @@ static Outcome expect_near_plain(Check *check, const Problem *problem, double st
         int64_t first = sequence.first * width;
         if (sequence.slot >= 0 && sequence.length > DF_MAX_WINDOW) {
             expect_close(check, "y", got.y + first, want.y + first, sequence.length * width,
-                         tolerance_of(problem));
+                         y_factor * tolerance_of(problem));
             copy_floats(want.y + first, got.y + first, sequence.length * width);
             mark_written(is_written, &problem->batch, sequence);
         }
@@ -66,6 +67,10 @@ static Outcome expect_near_plain(Check *check, const Problem *problem, double st
     expect_bits(check, "histories", got.pool.histories, want.pool.histories,
                 problem->pool.slots * history_size(shape), channels(shape));
     return got;
+}
+
+static Outcome expect_near_plain(Check *check, const Problem *problem, double state_factor) {
+    return expect_near_plain_by(check, problem, 1, state_factor);
 }
 
 static void expect_same_bits(Check *check, const Problem *problem, const Layout *layout,
@@ -102,9 +107,11 @@ static void check_prompt(Check *check, df_gdn_shape shape, df_dtype dtype, int32
     end_case(check);
 }
 
-static void check_path_is_taken(Check *check, df_gdn_shape shape) {
-    begin_case(check, "%s: a 16-bit prompt leaves the exact path", shape_text(&shape).text);
+static void check_path_is_taken(Check *check, df_gdn_shape shape, unsigned conventions) {
+    begin_case(check, "%s, conventions %#x: a 16-bit prompt leaves the exact path",
+               shape_text(&shape).text, conventions);
     Problem problem = random_problem(&check->random, shape, DF_BF16, CHUNK, 1);
+    choose_conventions(&problem.layer, conventions);
     size_t bytes = state_size(&shape) * sizeof(float);
     expect(check,
            memcmp(run(check, &problem, &packed_layout).pool.states,
@@ -182,9 +189,9 @@ static void check_ragged(Check *check, df_gdn_shape shape, int32_t sequences, in
 
 /* A commit changes no y, and one that ends a chunk or lies past a window's length into one leaves
  * the state of the shorter prompt. */
-static void check_commit(Check *check, int32_t tokens, int32_t commit) {
-    begin_case(check, "%d tokens, commit %d", tokens, commit);
-    Problem problem = random_problem(&check->random, small_shape, DF_BF16, tokens, 1);
+static void check_commit(Check *check, df_gdn_shape shape, int32_t tokens, int32_t commit) {
+    begin_case(check, "%s, %d tokens, commit %d", shape_text(&shape).text, tokens, commit);
+    Problem problem = random_problem(&check->random, shape, DF_BF16, tokens, 1);
     Outcome want = run(check, &problem, &packed_layout);
     commit_first(&problem.batch, commit);
     want.pool = expect_near_plain(check, &problem, 1).pool;
@@ -198,26 +205,53 @@ static void check_commit(Check *check, int32_t tokens, int32_t commit) {
     end_case(check);
 }
 
-static void check_hard_inputs(Check *check, df_dtype dtype) {
+static void check_hard_inputs(Check *check, df_gdn_shape shape, df_dtype dtype,
+                              unsigned conventions) {
     for (const HardInput *hard = hard_inputs; hard->name; hard++) {
-        begin_case(check, "%s, %s", hard->name, dtype_name(dtype));
-        df_gdn_shape shape = shape_of(1, 4, 128, 128);
+        begin_case(check, "%s, %s %s, conventions %#x", hard->name, shape_text(&shape).text,
+                   dtype_name(dtype), conventions);
         Problem problem = random_problem(&check->random, shape, dtype, 1024, 1);
+        choose_conventions(&problem.layer, conventions);
         hard->change(&problem);
         round_values(problem.layer.decay_weight, shape.value_heads, dtype);
-        round_values(problem.inputs.a, (int64_t)problem.inputs.tokens * shape.value_heads, dtype);
+        round_values(problem.inputs.a, problem.inputs.tokens * decay_width(&shape), dtype);
         round_values(problem.inputs.b, (int64_t)problem.inputs.tokens * shape.value_heads, dtype);
         /* With one key, a chunk's 64 rounded updates cancel down to the size of one. */
-        expect_near_plain(check, &problem, hard->repeats_a_key ? 4 : 1);
+        if (hard->repeats_a_key && shape.decay == DF_DECAY_PER_CHANNEL) {
+            /* Each decayed copy of the key is rounded otherwise, which no token erases. */
+            expect_near_plain_by(check, &problem, 4, 8);
+        } else {
+            expect_near_plain(check, &problem, hard->repeats_a_key ? 4 : 1);
+        }
         end_case(check);
     }
 }
 
+/* With beta near 2, each token all but reflects the state along the key, and hardly erases any
+ * rounding. That adds up like a random walk, but must not grow exponentially. */
+static void check_reflections(Check *check, df_gdn_shape shape, df_dtype dtype, float b, float a) {
+    begin_case(check, "one key repeated with a of %g and b of %g, %s %s", a, b,
+               shape_text(&shape).text, dtype_name(dtype));
+    Problem problem = random_problem(&check->random, shape, dtype, 4096, 1);
+    choose_conventions(&problem.layer, DOUBLED_BETA);
+    for (const HardInput *hard = hard_inputs; hard->name; hard++) {
+        if (hard->repeats_a_key) {
+            hard->change(&problem);
+        }
+    }
+    fill_floats(problem.inputs.a, problem.inputs.tokens * decay_width(&shape), a);
+    fill_floats(problem.inputs.b, (int64_t)problem.inputs.tokens * shape.value_heads, b);
+    const double factor = b > 6 || shape.decay == DF_DECAY_PER_CHANNEL ? 32 : 12;
+    expect_near_plain_by(check, &problem, factor, factor);
+    end_case(check);
+}
+
 /* Without cu_seqlens, sequences of NaN in padding slots lie between live ones, the second of which
  * is fresh in a slot of NaN. */
-static void check_nan_and_padding(Check *check, int32_t length) {
-    begin_case(check, "NaN in padding and in a fresh slot, sequences of %d", length);
-    const df_gdn_shape *shape = &small_shape;
+static void check_nan_and_padding(Check *check, df_gdn_shape given, int32_t length) {
+    const df_gdn_shape *shape = &given;
+    begin_case(check, "%s, NaN in padding and in a fresh slot, sequences of %d",
+               shape_text(shape).text, length);
     Problem problem = random_problem(&check->random, *shape, DF_BF16, 5 * length, 4);
     problem.batch.sequences = 5;
     problem.batch.slots = (const int32_t[]){-1, 2, -1, 1, -1};
@@ -226,7 +260,7 @@ static void check_nan_and_padding(Check *check, int32_t length) {
         Inputs rows = inputs_from_row(&problem.inputs, shape, i * length);
         fill_floats(rows.qkv, length * channels(shape), NAN);
         fill_floats(rows.z, length * value_width(shape), NAN);
-        fill_floats(rows.a, (int64_t)length * shape->value_heads, NAN);
+        fill_floats(rows.a, length * decay_width(shape), NAN);
     }
     poison_slot(&problem, 1);
     expect_near_plain(check, &problem, 1);
@@ -297,8 +331,29 @@ static void check_large_offsets(Check *check) {
     end_case(check);
 }
 
+/* One long prompt on few heads has scouts, which change no bit. They need dependent launch. */
+static void check_scouted(Check *check, df_gdn_shape shape, df_dtype dtype, int32_t tokens,
+                          int32_t checkpoints) {
+    begin_case(check, "%s %s, one prompt of %d with %d checkpoints", shape_text(&shape).text,
+               dtype_name(dtype), tokens, checkpoints);
+    Problem problem = ragged_problem(&check->random, shape, dtype, &tokens, 1, checkpoints);
+    draw_checkpoints(&check->random, &problem.batch, problem.batch.slots + 1, checkpoints);
+    commit_first(&problem.batch, checkpoints ? random_int(&check->random, 1, tokens / 8) : tokens);
+    problem.batch.fresh = (const uint8_t[]){tokens % 2};
+    Outcome got = expect_near_plain(check, &problem, 1);
+    name_step(check, "transposed");
+    expect_same_bits(check, &problem, &(Layout){"", INPUTS_TRANSPOSED, .state_layout = DF_STATE_KV},
+                     &got);
+    name_step(check, "without scouts");
+    const uint32_t switches = check->device->context.switches;
+    check->device->context.switches |= DF_NO_DEPENDENT_LAUNCH;
+    expect_same_bits(check, &problem, &packed_layout, &got);
+    check->device->context.switches = switches;
+    end_case(check);
+}
+
 static void check_every_kernel(Check *check) {
-    check_path_is_taken(check, small_shape);
+    check_path_is_taken(check, small_shape, 0);
     check_prompt(check, small_shape, DF_F16, 330, ALL_CONVENTIONS);
     check_layouts(check, small_shape, DF_BF16, 300);
     check_ragged(check, shape_of(1, 5, 64, 96), 20, 200);
@@ -307,7 +362,7 @@ static void check_every_kernel(Check *check) {
     check_prompt(check, shape_of(1, 2, 240, 256), DF_F16, 330, ALL_CONVENTIONS);
     check_equal_prompts(check, shape_of(1, 4, 32, 144), 14, 70);
     check_overlapping_prompts(check);
-    check_nan_and_padding(check, 83);
+    check_nan_and_padding(check, small_shape, 83);
     check_bad_slots(check, (const int32_t[]){0, 1, 1}, false);
 }
 
@@ -346,28 +401,34 @@ static void check_head_sizes(Check *check) {
     check_prompt(check, shape_of(1, 1, 160, 144), DF_BF16, 170 * CHUNK + 5, 0);
 }
 
+static bool has_whole_hopper(const Device *device) {
+    return device->context.switches == 0 && strstr(device->hardware, "sm_90") &&
+           !strstr(device->hardware, "MIG");
+}
+
 /* The widest heads need clusters of four blocks, which a whole Hopper GPU has. */
 static void check_cluster_sizes(Check *check) {
     const df_gdn_shape widest = shape_of(1, 2, 128, 256);
     Device *device = check->device;
     const uint32_t switches = device->context.switches;
-    if (switches == 0 && strstr(device->hardware, "sm_90") && !strstr(device->hardware, "MIG")) {
-        check_path_is_taken(check, widest);
+    if (has_whole_hopper(device)) {
+        check_path_is_taken(check, widest, 0);
     }
     /* The build that `ab` compares with may be older than this switch. */
     if (!check->partner) {
         device->context.switches |= DF_SMALL_CLUSTERS;
-        check_path_is_taken(check, small_shape);
+        check_path_is_taken(check, small_shape, 0);
         check_not_covered(check, widest, DF_BF16, false);
         device->context.switches = switches;
     }
 }
 
+static const int32_t commits[] = {0, 1, 17, 63, 64, 65, 100, 128, 192, 193, 199};
+
 static void check_batches_and_faults(Check *check) {
-    static const int32_t commits[] = {0, 1, 17, 63, 64, 65, 100, 128, 192, 193, 199};
     for (int32_t i = 0; i < COUNT(commits); i++) {
-        check_commit(check, 200, commits[i]);
-        check_commit(check, 230, commits[i]);
+        check_commit(check, small_shape, 200, commits[i]);
+        check_commit(check, small_shape, 230, commits[i]);
     }
     check_layouts(check, small_shape, DF_F16, 140);
     check_layouts(check, shape_of(2, 4, 64, 80), DF_BF16, 129);
@@ -376,9 +437,9 @@ static void check_batches_and_faults(Check *check) {
     check_ragged(check, shape_of(1, 2, 16, 16), 2050, 70);
     check_equal_prompts(check, small_shape, 101, 135); /* a segment starts with a tail */
     check_equal_prompts(check, shape_of(4, 4, 64, 64), 3, 1000);
-    check_hard_inputs(check, DF_BF16);
-    check_hard_inputs(check, DF_F16);
-    check_nan_and_padding(check, 70);
+    check_hard_inputs(check, shape_of(1, 4, 128, 128), DF_BF16, 0);
+    check_hard_inputs(check, shape_of(1, 4, 128, 128), DF_F16, 0);
+    check_nan_and_padding(check, small_shape, 70);
     check_bad_slots(check, (const int32_t[]){0, 1, 1}, true);
     check_bad_slots(check, (const int32_t[]){2, 3, -2}, false);
     check_large_offsets(check);
@@ -388,6 +449,80 @@ static void check_batches_and_faults(Check *check) {
         ragged_problem(&check->random, small_shape, DF_BF16, (const int32_t[]){64, 0, 64}, 3, 0);
     expect_near_plain(check, &problem, 1);
     end_case(check);
+}
+
+/* Decay per channel, bounded decay and a scale on beta. */
+static void check_other_gates(Check *check) {
+    static const int32_t sizes[][2] = {{16, 16}, {64, 64}, {96, 192}, {112, 80}, {128, 256}};
+    const df_gdn_shape per_head = shape_of(1, 4, 128, 128);
+    const df_gdn_shape kda = per_channel(shape_of(2, 2, 128, 128));
+    for (int32_t tokens = 17; tokens <= 130; tokens++) {
+        const df_gdn_shape shape = tokens % 5 ? kda : per_head;
+        check_prompt(check, shape, tokens % 3 ? DF_BF16 : DF_F16, tokens,
+                     random_int(&check->random, 0, ALL_CONVENTIONS | OTHER_DECAY | DOUBLED_BETA));
+    }
+    for (int32_t i = 0; i < COUNT(sizes); i++) {
+        check_ragged(check, per_channel(shape_of(2, 4, sizes[i][0], sizes[i][1])), 8, 300);
+    }
+    for (int32_t i = 0; i < COUNT(commits); i++) {
+        check_commit(check, kda, i % 2 ? 200 : 230, commits[i]);
+    }
+    if (has_whole_hopper(check->device)) {
+        check_path_is_taken(check, per_channel(shape_of(1, 2, 128, 256)), 0);
+        check_path_is_taken(check, per_channel(tiny_shape), OTHER_DECAY | DOUBLED_BETA);
+    }
+    check_prompt(check, shape_of(2, 6, 96, 192), DF_BF16, 330, DOUBLED_BETA);
+    check_prompt(check, shape_of(1, 2, 64, 64), DF_BF16, 330, DOUBLED_BETA);
+    check_prompt(check, shape_of(1, 2, 256, 128), DF_BF16, 330, DOUBLED_BETA);
+    check_not_covered(check, per_channel(shape_of(1, 2, 144, 64)), DF_BF16, false);
+    check_layouts(check, per_channel(shape_of(1, 5, 48, 80)), DF_F16, 140);
+    check_prompt(check, per_channel(shape_of(48, 48, 128, 128)), DF_BF16, 700, 0);
+    check_prompt(check, kda, DF_F16, 170 * CHUNK + 5, OTHER_DECAY);
+    check_ragged(check, per_channel(shape_of(12, 12, 64, 64)), 70, 400);
+    check_equal_prompts(check, kda, 101, 135);
+    check_nan_and_padding(check, kda, 83);
+    for (int32_t i = 0; i < 2; i++) {
+        const df_dtype dtype = i ? DF_F16 : DF_BF16;
+        check_hard_inputs(check, kda, dtype, 0);
+        check_hard_inputs(check, kda, dtype, OTHER_DECAY);
+        check_hard_inputs(check, per_head, dtype, OTHER_DECAY);
+        check_reflections(check, per_head, dtype, 5.25F, -7);
+        check_reflections(check, kda, dtype, 5.25F, -7);
+        check_reflections(check, per_head, dtype, 20, -20);
+        check_reflections(check, kda, dtype, 20, -20);
+    }
+}
+
+/* The batch's rows promise more spans than the prompt has. */
+static void check_idle_scouts(Check *check, int32_t length, int32_t slot) {
+    begin_case(check, "a prompt of %d in slot %d, padded to 3000 rows", length, slot);
+    Problem problem = random_problem(&check->random, shape_of(1, 2, 128, 128), DF_BF16, 3000, 1);
+    problem.batch.cu_seqlens = (const int32_t[]){0, length};
+    problem.batch.slots = &slot;
+    expect_near_plain(check, &problem, 1);
+    end_case(check);
+}
+
+static void check_scouts(Check *check) {
+    check_scouted(check, shape_of(4, 12, 128, 128), DF_BF16, 40 * CHUNK, 0);
+    check_scouted(check, shape_of(1, 3, 128, 128), DF_F16, 40 * CHUNK + 5, 0);
+    check_scouted(check, shape_of(1, 5, 80, 48), DF_BF16, 43 * CHUNK + 30, 12);
+    check_scouted(check, shape_of(1, 2, 96, 192), DF_F16, 50 * CHUNK + 9, 12);
+    check_scouted(check, shape_of(1, 1, 128, 256), DF_BF16, 530 * CHUNK + 2, 12); /* two segments */
+    check_idle_scouts(check, 5, 0);
+    check_idle_scouts(check, 100, 0);
+    check_idle_scouts(check, 150, 0); /* a first span of one chunk */
+    check_idle_scouts(check, 1100, 0);
+    check_idle_scouts(check, 2900, -1);
+}
+
+static void check_every_other_kernel(Check *check) {
+    check_path_is_taken(check, small_shape, OTHER_DECAY | DOUBLED_BETA);
+    check_prompt(check, per_channel(small_shape), DF_F16, 330,
+                 ALL_CONVENTIONS | OTHER_DECAY | DOUBLED_BETA);
+    check_prompt(check, small_shape, DF_BF16, 330, OTHER_DECAY | DOUBLED_BETA);
+    check_layouts(check, per_channel(small_shape), DF_BF16, 200);
+    check_scouted(check, shape_of(1, 1, 128, 128), DF_BF16, 20 * CHUNK + 20, 2);
 }
 
 void check_chunked(Check *check) {
@@ -403,6 +538,11 @@ void check_chunked(Check *check) {
         check_head_sizes(check);
         check_cluster_sizes(check);
         check_batches_and_faults(check);
+    }
+    check_every_other_kernel(check);
+    if (!check->quick) {
+        check_other_gates(check);
+        check_scouts(check);
     }
     context->exact = true;
 }

@@ -30,6 +30,7 @@ struct F16 {
 
 DF_KERNEL_FN float2 operator*(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
 DF_KERNEL_FN float2 operator*(float2 a, float b) { return {a.x * b, a.y * b}; }
+DF_KERNEL_FN float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
 DF_KERNEL_FN float2 operator-(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
 
 DF_KERNEL_FN int lane_index() { return static_cast<int>(threadIdx.x % 32); }

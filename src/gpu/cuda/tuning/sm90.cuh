@@ -19,9 +19,22 @@ constexpr int prepare_item_ns(int key_columns, int heads) {
 }
 constexpr int scan_chunk_ns(int key_columns) { return 600 + 11 * key_columns / 2; }
 
+// With decay per channel, an item takes up to twice as long beside the scan as alone.
+constexpr int kPerChannelItemNs = 14000;
+
 // Both kernels start at once if the multiprocessors that the scan leaves can supply three quarters
 // of the records that it asks for.
 constexpr bool prepare_keeps_up(int64_t supply, int64_t demand) { return 4 * supply >= 3 * demand; }
+
+// Scouts pay if the other multiprocessors get through a chunk's work in clearly less than the
+// scan's own time for a chunk, and if the prompt outlasts their later start and the last span.
+constexpr bool scouts_pay(int64_t work_ns, int multiprocessors, int key_columns) {
+    return 4 * work_ns < int64_t{3} * multiprocessors * scan_chunk_ns(key_columns);
+}
+constexpr int kLeastScoutedChunks = 20;
+
+// With scouts, all blocks of prepare do this many items before some make room for the scan.
+constexpr int kRoundsBeforeSpans = 2;
 
 // The gated residual
 

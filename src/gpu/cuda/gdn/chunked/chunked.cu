@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "gpu/cuda/gdn/chunked/chunked.cuh"
+#include "gpu/cuda/gdn/chunked/shares.cuh"
 #include "gpu/plan/common.h"
 
 namespace df::chunked {
@@ -19,32 +20,37 @@ bool has_hopper_scan(const df_context *context, const df_job &job) {
 bool covers_shape(const df_context *context, const df_job &job) {
     const bool fits_portable_scan =
         job.key_size <= kPortableColumns && job.value_size <= kPortableRows;
-    return !context->exact && !job.per_channel && job.batch.max_length > kLongestWindow &&
-           (fits_portable_scan || has_hopper_scan(context, job));
+    const bool has_scan = job.per_channel
+                              ? job.key_size <= kChannelColumns && has_hopper_scan(context, job)
+                              : fits_portable_scan || has_hopper_scan(context, job);
+    return !context->exact && job.batch.max_length > kLongestWindow && has_scan;
 }
 
 // What all of a job's segments have in common.
 Segment shape_segment(const df_context *context, const df_job &job) {
     Segment segment = {};
     segment.teams = team_count(job);
+    // With a multiple of the teams, a block keeps its convolution weights from item to item.
+    segment.block_multiple = job.per_channel ? 1 : segment.teams;
     segment.key_columns = kPortableColumns;
     segment.parts = 1;
+    segment.may_reflect = job.weights.beta_scale > 1;
     segment.is_hopper = has_hopper_scan(context, job);
     if (segment.is_hopper) {
-        segment.key_columns = padded_key_size(&job);
+        segment.key_columns = job.per_channel ? kChannelColumns : padded_key_size(&job);
         segment.parts = df_ceil_div(job.value_size, kHopperRows);
     }
     return segment;
 }
 
 int most_prompts(const df_job_batch &batch) {
-    return std::min(batch.sequences, batch.tokens / (kLongestWindow + 1));
+    return std::min(batch.end_live - batch.first_live, batch.tokens / (kLongestWindow + 1));
 }
 
 // With cu_seqlens, a bound.
 int chunk_count(const df_job_batch &batch) {
     const int64_t unused = int64_t{most_prompts(batch)} * (kChunk - 1);
-    return static_cast<int>(std::min(int64_t{batch.sequences} * chunks_of(batch.max_length),
+    return static_cast<int>(std::min(int64_t{most_prompts(batch)} * chunks_of(batch.max_length),
                                      (batch.tokens + unused) / kChunk));
 }
 
@@ -62,9 +68,15 @@ uintptr_t lay_out(const df_job &job, int chunks, uintptr_t start, Segment &segme
     take(segment.keys,
          items * segment.key_columns * sizeof(KeyRecord<kPanelColumns>) / kPanelColumns);
     take(segment.heads, static_cast<size_t>(chunks) * job.value_heads);
+    take(segment.remainders,
+         segment.may_reflect ? static_cast<size_t>(chunks) * job.value_heads : 0);
+    take(segment.decayed, job.per_channel ? items : 0);
+    take(segment.stops, job.per_channel && !stops_only_at_ends(job.batch) ? items : 0);
     take(segment.ready, items);
     take(segment.schedule, 1);
     take(segment.pieces, chunks);
+    take(segment.span_starts, segment.has_scouts ? span_count(chunks) * slot_floats : 0);
+    take(segment.scouted_spans, segment.has_scouts ? job.value_heads * segment.parts : 0);
     take(segment.carry_in, carried);
     take(segment.carry_out, carried);
     return start;
@@ -74,12 +86,15 @@ size_t segment_bytes(const df_job &job, Segment segment, int chunks) {
     return lay_out(job, chunks, 0, segment) + kPanelAlignment;
 }
 
+int most_chunks(const Segment &segment) {
+    return segment.has_scouts ? kMaxScoutedChunks : kMaxSegmentChunks;
+}
+
 // The most chunks that fit the budget, or one.
 int segment_capacity(const df_job &job, const Segment &segment) {
-    // This leaves a block of prepare half of its items for the time beside the scan.
-    const int items = kMaxBlockItems / 4 * current_device().multiprocessors;
     int chunks =
-        std::clamp(std::min(chunk_count(job.batch), items / segment.teams), 1, kMaxSegmentChunks);
+        std::clamp(std::min(chunk_count(job.batch), most_items(job, segment) / segment.teams), 1,
+                   most_chunks(segment));
     while (chunks > 1 && segment_bytes(job, segment, chunks) > kChunkedWorkspaceBytes) {
         chunks--;
     }
@@ -87,7 +102,7 @@ int segment_capacity(const df_job &job, const Segment &segment) {
 }
 
 bool is_aligned(df_tensor tensor, int bytes) {
-    return tensor.column_bytes == 2 && tensor.row_bytes <= UINT32_MAX &&
+    return tensor.column_bytes == df_type_bytes(tensor.type) && tensor.row_bytes <= UINT32_MAX &&
            (reinterpret_cast<uintptr_t>(tensor.data) | tensor.row_bytes) % bytes == 0;
 }
 
@@ -99,54 +114,40 @@ void note_alignments(const df_job &job, Segment &segment) {
     segment.value_vecs_are_aligned = is_aligned(job.inputs[DF_V], 16);
     segment.gate_vecs_are_aligned = is_aligned(job.z, 16);
     segment.output_vecs_are_aligned = is_aligned(job.output, 16);
+    segment.decay_vecs_are_aligned = is_aligned(job.inputs[DF_A], 16);
     segment.states_are_aligned = states_are_aligned(&job.states);
-}
-
-// Shares the multiprocessors between prepare and the scan.
-void share_out(const df_context *context, const df_job &job, Segment &segment) {
-    const int multiprocessors = current_device().multiprocessors;
-    const int usable = sm90::usable_multiprocessors(multiprocessors, segment.parts);
-    segment.most_clusters =
-        std::clamp(usable / segment.parts, 1, segment.most_pieces * job.value_heads);
-    segment.prepare_blocks = whole_teams(segment, multiprocessors);
-    if (!segment.is_hopper || !uses_pdl(context)) {
-        return;
-    }
-    const int item_ns = sm90::prepare_item_ns(segment.key_columns, std::min(job.group, kTeamHeads));
-    const int chunk_ns = sm90::scan_chunk_ns(segment.key_columns);
-    segment.items_a_chunk = static_cast<float>(chunk_ns) / static_cast<float>(item_ns);
-    const int spare = whole_teams(segment, usable - segment.parts * segment.most_clusters);
-    if (sm90::prepare_keeps_up(int64_t{spare} * chunk_ns,
-                               int64_t{item_ns} * segment.teams * segment.most_pieces)) {
-        segment.prepare_blocks = spare;
-    } else {
-        segment.overlapping_blocks = usable;
-    }
 }
 
 } // namespace
 
 bool covers(const df_context *context, const df_job &job) {
     const int type = job.inputs[DF_Q].type;
-    const bool has_plain_gates = job.weights.log_decay_bound == 0 && job.weights.beta_scale == 1;
-    return covers_shape(context, job) && has_plain_gates && type != DF_TYPE_F32 &&
-           job.inputs[DF_K].type == type && job.inputs[DF_V].type == type &&
-           job.output.type == type && (!job.has_post || job.z.type == type) && !job.prepared;
+    return covers_shape(context, job) && type != DF_TYPE_F32 && job.inputs[DF_K].type == type &&
+           job.inputs[DF_V].type == type && job.output.type == type &&
+           (!job.has_post || job.z.type == type) && !job.prepared;
 }
 
 size_t workspace_bytes(const df_context *context, const df_job &job) {
     if (!covers_shape(context, job)) {
         return 0;
     }
-    const Segment segment = shape_segment(context, job);
+    // A size query does not know the call's stops, its gates, or how many prompts it has.
+    df_job any = job;
+    any.batch.checkpoints = 1;
+    Segment segment = shape_segment(context, any);
+    segment.may_reflect = false;
+    segment.has_scouts = pays_to_scout(context, any, segment, chunk_count(any.batch));
+    segment.may_reflect = true;
     // The largest batch must ask for as much as any other, though its segments are shorter.
-    const int chunks = std::min(chunk_count(job.batch), kMaxSegmentChunks);
-    return std::max(std::min(segment_bytes(job, segment, chunks), kChunkedWorkspaceBytes),
-                    segment_bytes(job, segment, segment_capacity(job, segment)));
+    const int chunks = std::min(chunk_count(any.batch), most_chunks(segment));
+    return std::max(std::min(segment_bytes(any, segment, chunks), kChunkedWorkspaceBytes),
+                    segment_bytes(any, segment, segment_capacity(any, segment)));
 }
 
 df_status run(const df_context *context, const df_job &job) {
     Segment segment = shape_segment(context, job);
+    segment.has_scouts = most_prompts(job.batch) == 1 &&
+                         pays_to_scout(context, job, segment, chunk_count(job.batch));
     const int capacity = segment_capacity(job, segment);
     lay_out(job, capacity, reinterpret_cast<uintptr_t>(context->workspace), segment);
     note_alignments(job, segment);
@@ -154,7 +155,11 @@ df_status run(const df_context *context, const df_job &job) {
     const int total = chunk_count(job.batch);
     const int chunks = df_ceil_div(total, df_ceil_div(total, capacity));
     segment.most_pieces = std::min(most_prompts(job.batch), chunks);
-    share_out(context, job, segment);
+    if (segment.has_scouts) {
+        share_out_beside_scouts(job, segment);
+    } else {
+        share_out(context, job, segment);
+    }
     for (; segment.first_chunk < total; segment.first_chunk += chunks) {
         segment.chunks = std::min(chunks, total - segment.first_chunk);
         segment.follows_windows = job.batch.cu_seqlens && segment.first_chunk == 0;
@@ -162,6 +167,9 @@ df_status run(const df_context *context, const df_job &job) {
             segment.carry_out = nullptr; // only a bad cu_seqlens has more chunks than were counted
         }
         DF_TRY(launch_prepare(context, job, segment));
+        if (segment.has_scouts) {
+            DF_TRY(launch_scouts(context, job, segment));
+        }
         DF_TRY(launch_scan(context, job, segment));
         std::swap(segment.carry_in, segment.carry_out);
     }

@@ -14,17 +14,30 @@ struct alignas(16) ChunkGates {
 // A decay factor this small is zero in f32. Clamping keeps the sums of logarithms precise.
 constexpr float kLeastLog2Decay = -128.0F;
 
+DF_KERNEL_FN float decay_rate(const df_job &job, uint32_t weight_bits) {
+    const float weight = widen(weight_bits, job.weights.decay.type);
+    return job.weights.decay_is_a_log ? -fast_exp2(kLog2E * weight) : weight;
+}
+
+// x is a + dt_bias.
+DF_KERNEL_FN float bounded_log2_decay(const df_job &job, float rate, float x) {
+    return job.weights.log_decay_bound * kLog2E *
+           fast_reciprocal(1.0F + fast_exp2(rate * kLog2E * x));
+}
+
 DF_KERNEL_FN float log2_decay_of(const df_job &job, GateBits bits) {
     const float a = widen(bits.a, job.inputs[DF_A].type);
     if (!job.makes_decay) {
         return job.decay_is_log ? a * kLog2E : log2f(a);
     }
-    const float weight = widen(bits.decay_weight, job.weights.decay.type);
-    const float rate = job.weights.decay_is_a_log ? -fast_exp2(kLog2E * weight) : weight;
-    return rate * kLog2E * vf_softplus(a + widen(bits.dt_bias, job.weights.dt_bias.type));
+    const float rate = decay_rate(job, bits.decay_weight);
+    const float x = a + widen(bits.dt_bias, job.weights.dt_bias.type);
+    return job.weights.log_decay_bound < 0 ? bounded_log2_decay(job, rate, x)
+                                           : rate * kLog2E * vf_softplus(x);
 }
 
 // The chunk has `tokens` rows from `row` on. The others get beta = 0.
+template <bool kPerChannel>
 DF_KERNEL_FN void write_gates(const df_job &job, int head, int row, int tokens, ChunkGates &gates,
                               HeadRecord &record) {
     const int first = 2 * lane_index();
@@ -36,8 +49,10 @@ DF_KERNEL_FN void write_gates(const df_job &job, int head, int row, int tokens, 
     DF_UNROLL
     for (int i = 0; i < 2; i++) {
         const float b = widen(bits[i].b, job.inputs[DF_B].type);
-        beta[i] = first + i >= tokens ? 0.0F : job.makes_beta ? fast_sigmoid(b) : b;
-        steps[i] = vf_at_least(log2_decay_of(job, bits[i]), kLeastLog2Decay);
+        beta[i] = first + i >= tokens ? 0.0F
+                  : job.makes_beta    ? fast_sigmoid(b) * job.weights.beta_scale
+                                      : b;
+        steps[i] = kPerChannel ? 0.0F : vf_at_least(log2_decay_of(job, bits[i]), kLeastLog2Decay);
         const bool is_bad = !isfinite(beta[i]) || !isfinite(steps[i]);
         beta[i] = is_bad ? 0.0F : beta[i];
         steps[i] = is_bad ? 0.0F : steps[i];
@@ -59,6 +74,19 @@ DF_KERNEL_FN void write_gates(const df_job &job, int head, int row, int tokens, 
     }
     if (DF_RARELY(first_bad < kChunk)) {
         spoil_record(record, first_bad, tokens);
+    }
+}
+
+// Rounding changes the length of a unit key. If beta times its square passed 2, a repeated key
+// would make the state grow. So a token's beta makes up for that change.
+template <class Element>
+DF_KERNEL_FN void fit_beta_to_key(ChunkGates &gates, HeadRecord &record, int t, float square) {
+    constexpr float kMostChange = std::is_same_v<Element, Bf16> ? 0x1p-7F : 0x1p-10F;
+    if (fabsf(square - 1.0F) <= kMostChange) {
+        const float factor = 2.0F - square;
+        gates.beta[t] *= factor;
+        record.beta[t] *= factor;
+        record.to_end[t] *= factor;
     }
 }
 

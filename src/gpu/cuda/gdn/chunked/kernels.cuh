@@ -11,6 +11,9 @@ namespace df::chunked {
 // Writes the segment's schedule, pieces and records.
 df_status launch_prepare(const df_context *context, const df_job &job, const Segment &segment);
 
+// Writes the states between the spans.
+df_status launch_scouts(const df_context *context, const df_job &job, const Segment &segment);
+
 // Runs the recurrence.
 df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment);
 
@@ -20,6 +23,10 @@ struct TypedKernels {
 
     Kernel &of(const df_job &job) { return job.inputs[DF_Q].type == DF_TYPE_BF16 ? bf16 : f16; }
 };
+
+constexpr int kPrepareWarps = 16;
+
+TypedKernels &per_channel_prepare_kernels(bool is_tuned);
 
 // Kernels for 64, 128 and 256 key columns.
 template <class Kernels> Kernels &by_key_columns(Kernels (&kernels)[3], const Segment &segment) {

@@ -28,6 +28,19 @@ template <int kColumns> class KeyInputs {
         }
     }
 
+    // The same from any address. Each of eight warps copies the tokens from its own `first` on.
+    DF_KERNEL_FN void gather(const df_job &job, const df_sequence &sequence, df_strip strip,
+                             int token, int first) {
+        static_assert(kColumns == kWarpChannels);
+        const RawRows raw = load_raw(job, sequence, strip, token + first, lane_channel(), false);
+        DF_UNROLL
+        for (int i = 0; i < kRawRows; i++) {
+            if (i >= DF_HISTORY_ROWS || first == 0) {
+                rows_[first + i][lane_index()] = raw.row[i];
+            }
+        }
+    }
+
     // By a warp, for a sequence's first chunk.
     template <class Element>
     DF_KERNEL_FN void put_history(const df_job &job, const Piece &piece, df_strip strip) {

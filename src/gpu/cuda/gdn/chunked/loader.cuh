@@ -5,6 +5,33 @@
 
 namespace df::chunked {
 
+// Follows prepare through a team's chunks of a piece. By a warp.
+class ReadyFlags {
+  public:
+    DF_KERNEL_FN void start(const Piece &piece) {
+        left_ = piece.chunks;
+        prepared_ = 0;
+    }
+
+    // `item` is the next chunk's. It reads the flags of 32 chunks at once, so that it seldom has
+    // to.
+    DF_KERNEL_FN void wait_for_next(const Segment &segment, int item) {
+        while (prepared_ == 0) {
+            const bool is_ready =
+                lane_index() < left_ &&
+                read_flag(segment.ready + item + offset32(lane_index(), segment.teams)) != 0;
+            prepared_ = __clz(static_cast<int>(__brev(~__ballot_sync(~0U, is_ready))));
+            fence_async_global();
+        }
+        prepared_--;
+        left_--;
+    }
+
+  private:
+    int left_ = 0;     // of the piece's chunks
+    int prepared_ = 0; // how many of those are known to be
+};
+
 // On Hopper one warp of each block runs it, and sends its share of each record to all blocks.
 // Elsewhere the value warps share the copying.
 template <class Variant> class Loader {
@@ -13,51 +40,50 @@ template <class Variant> class Loader {
 
     DF_KERNEL_FN void start(const Task &task) {
         const Piece &piece = task.piece;
-        item_ = piece.first_record * block_.segment.teams + team_of(block_.job, task.head);
+        item_ = piece.first_record * block_.segment.teams +
+                team_of<Variant::kPerChannel>(block_.job, task.head);
         record_ = piece.first_record * block_.job.value_heads + task.head;
-        left_ = piece.chunks;
-        prepared_ = 0;
+        flags_.start(piece);
     }
 
     DF_KERNEL_FN void request_chunk() {
         const auto &keys = block_.segment.template key_record<Variant::kColumns>(item_);
         const HeadRecord &head = block_.segment.heads[record_];
         auto &stage = block_.pipeline.stages[turn_ % Variant::kStages];
+        HeadRecord &staged_head = block_.pipeline.records[turn_ % Variant::kStages];
+        LowerRemainders &remainders = block_.pipeline.remainders[turn_ % Variant::kStages];
         Mbarrier &is_full = block_.pipeline.stage_is_full[turn_ % Variant::kStages];
         if constexpr (Variant::kIsHopper) {
-            wait_until_prepared();
+            flags_.wait_for_next(block_.segment, item_);
             wait_until_free_in_cluster();
             if (is_elected()) {
-                is_full.arrive_expecting(sizeof(keys) + sizeof(head));
+                is_full.arrive_expecting(
+                    sizeof(keys) + sizeof(head) + (Variant::kPerChannel ? sizeof(DecayedKeys) : 0) +
+                    (block_.segment.may_reflect ? sizeof(LowerRemainders) : 0));
                 start_own_share(is_full, stage.keys, keys);
-                start_own_share(is_full, stage.head, head);
+                start_own_share(is_full, staged_head, head);
+                if (block_.segment.may_reflect) {
+                    start_own_share(is_full, remainders, block_.segment.remainders[record_]);
+                }
+                if constexpr (Variant::kPerChannel) {
+                    start_own_share(is_full, stage.decayed, block_.segment.decayed[item_]);
+                }
             }
         } else {
             wait_until_free(block_.pipeline.stage_is_free, turn_);
             start_own_words(stage.keys, keys);
-            start_own_words(stage.head, head);
+            start_own_words(staged_head, head);
+            if (block_.segment.may_reflect) {
+                start_own_words(remainders, block_.segment.remainders[record_]);
+            }
             is_full.arrive_after_copies();
         }
         item_ += block_.segment.teams;
         record_ += block_.job.value_heads;
-        left_--;
         turn_++;
     }
 
   private:
-    // Reads the flags of 32 chunks at once, so that it seldom has to.
-    DF_KERNEL_FN void wait_until_prepared() {
-        const Segment &segment = block_.segment;
-        while (prepared_ == 0) {
-            const bool is_ready =
-                lane_index() < left_ &&
-                read_flag(segment.ready + item_ + offset32(lane_index(), segment.teams)) != 0;
-            prepared_ = __clz(static_cast<int>(__brev(~__ballot_sync(~0U, is_ready))));
-            fence_async_global();
-        }
-        prepared_--;
-    }
-
     // Every block of a cluster writes to each one's stages.
     DF_KERNEL_FN void wait_until_free_in_cluster() const {
         Pipeline<Variant> &pipeline = block_.pipeline;
@@ -103,8 +129,7 @@ template <class Variant> class Loader {
     int warp_;
     uint32_t turn_ = 0;
     int item_ = 0, record_ = 0; // where the next chunk's records are
-    int left_ = 0;              // of the piece's chunks
-    int prepared_ = 0;          // how many of those are known to be
+    ReadyFlags flags_;
 };
 
 } // namespace df::chunked

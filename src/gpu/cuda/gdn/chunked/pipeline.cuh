@@ -17,10 +17,12 @@ constexpr int kValueWarpTokens = kChunk / kValueWarps;
 
 // A cluster of up to four blocks shares a head's rows, and each role has its own warps. The widest
 // keys leave fewer registers and less shared memory for the other roles.
-template <int kKeyColumns> struct Hopper {
+template <int kKeyColumns, bool kHasChannelDecays = false> struct Hopper {
     using Engine = WarpgroupEngine;
     static constexpr bool kIsHopper = true;
+    static constexpr bool kPerChannel = kHasChannelDecays;
     static constexpr int kColumns = kKeyColumns;
+    static constexpr bool kHasSpans = kColumns == kScoutColumns && !kPerChannel;
     static constexpr bool kIsWide = kColumns > 128;
     static constexpr int kWidth = kHopperRows;
     static constexpr int kMostParts = DF_MAX_HEAD_SIZE / kWidth;
@@ -33,8 +35,10 @@ template <int kKeyColumns> struct Hopper {
     static constexpr int kOutputRegisters = kIsWide ? 104 : 64;
     static constexpr int kLoaderRegisters = 40;
     static constexpr int kRoundedBlocks = kIsWide ? 4 : kColumns / kBlock; // of the state, at once
-    static constexpr int kStages = kIsWide ? 2 : 3;
-    static constexpr int kTiles = kIsWide ? 3 : 4;
+    static constexpr int kStages = kIsWide || kPerChannel ? 2 : 3;
+    static constexpr int kTiles = kIsWide || kPerChannel ? 3 : 4;
+    static constexpr int kStagedRows = kKeyRows;
+    static constexpr int kValueCrews = 1;
     static constexpr int kValueBuffers = 2; // of each warp, to fetch ahead into
     static constexpr int kGateBuffers = 2;
 };
@@ -44,6 +48,8 @@ template <int kKeyColumns> struct Hopper {
 struct Portable {
     using Engine = WarpEngine;
     static constexpr bool kIsHopper = false;
+    static constexpr bool kPerChannel = false;
+    static constexpr bool kHasSpans = false;
     static constexpr int kColumns = kPortableColumns;
     static constexpr int kWidth = kPortableRows;
     static constexpr int kMostParts = 1;
@@ -53,13 +59,24 @@ struct Portable {
     static constexpr int kRoundedBlocks = 1;
     static constexpr int kStages = 1;
     static constexpr int kTiles = 2;
+    static constexpr int kStagedRows = kKeyRows;
+    static constexpr int kValueCrews = 1;
     static constexpr int kValueBuffers = 0;
     static constexpr int kGateBuffers = 1;
 };
 
-template <int kColumns> struct Stage {
-    KeyRecord<kColumns> keys;
-    HeadRecord head;
+template <int kColumns, bool kPerChannel> struct Stage { KeyRecord<kColumns> keys; };
+
+template <> struct Stage<kChannelColumns, true> {
+    KeyRecord<kChannelColumns> keys;
+    DecayedKeys decayed;
+};
+
+template <bool kPerChannel> struct StopBuffer {};
+
+template <> struct StopBuffer<true> {
+    // Replaces a stage's for a stop inside its chunk.
+    alignas(kPanelAlignment) DecayedKeys decayed_to_stop;
 };
 
 struct alignas(16) ChannelVec {
@@ -84,11 +101,14 @@ struct Task {
 
 constexpr int kPostedTasks = 4;
 
-template <class Variant> struct Pipeline {
+template <class Variant> struct Pipeline : StopBuffer<Variant::kPerChannel> {
     static constexpr int kLaneVecs = Variant::kWidth / kVecChannels / 4;
     using Tile = TokenTile<Variant::kWidth>;
 
-    Stage<Variant::kColumns> stages[Variant::kStages];
+    Stage<Variant::kColumns, Variant::kPerChannel> stages[Variant::kStages];
+    // These belong to the stages too, whose alignment would waste room on them.
+    HeadRecord records[Variant::kStages];
+    LowerRemainders remainders[Variant::kStages];
     Tile tiles[Variant::kTiles];
     ChannelVec gates[Variant::kOutputWarps][Variant::kGateBuffers][kLaneVecs][32];
     alignas(16) Packed

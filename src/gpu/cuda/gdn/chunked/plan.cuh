@@ -2,7 +2,7 @@
 // every block of prepare works out the same plan.
 #pragma once
 
-#include "gpu/cuda/gdn/chunked/records.cuh"
+#include "gpu/cuda/gdn/chunked/kernels.cuh"
 #include "gpu/gdn/stages.h"
 
 namespace df::chunked {
@@ -24,9 +24,49 @@ struct Shares {
     int common_rounds; // after this many items, the other blocks leave
 };
 
-// In shared memory. All kWarps warps of a block call clear and make together.
+// In shared memory.
 template <int kWarps> class Plan {
   public:
+    // By all kWarps warps of a block. After it they may read the inputs, and after one more
+    // barrier they may let the scan start.
+    DF_KERNEL_FN void start(const df_job &job, const Segment &segment, int warp) {
+        if (segment.follows_windows && warp == kWarps - 1) {
+            forget_cached_lines(segment);
+        }
+        clear();
+        // Without indices in memory, the plan can be made while the kernel before runs.
+        if (!job.batch.has_no_indices) {
+            wait_for_inputs(segment);
+        }
+        make(job, segment);
+        wait_for_inputs(segment);
+        if (warp < kWarps / 2) {
+            hand_over(job, segment, warp, kWarps / 2);
+            fence_device();
+        }
+    }
+
+    DF_KERNEL_FN const Item *no_item() const { return items_; }
+
+    // The block's next item.
+    static DF_KERNEL_FN const Item *item_after(const Item *item) {
+        do {
+            item++;
+        } while (item->heads == 0 && item->index >= 0);
+        return item;
+    }
+
+    DF_KERNEL_FN const Piece &piece(const Item &item) const { return pieces_[item.piece]; }
+
+  private:
+    // The window kernel lets this one start only once all before them have ended, and it touches
+    // nothing of the prompts'. So the two run side by side.
+    static DF_KERNEL_FN void wait_for_inputs(const Segment &segment) {
+        if (!segment.follows_windows) {
+            pdl_wait();
+        }
+    }
+
     DF_KERNEL_FN void clear() {
         if (threadIdx.x == 0) {
             count_ = chunks_ = longest_ = 0;
@@ -52,18 +92,6 @@ template <int kWarps> class Plan {
         block_barrier();
     }
 
-    DF_KERNEL_FN const Item *no_item() const { return items_; }
-
-    // The block's next item.
-    static DF_KERNEL_FN const Item *item_after(const Item *item) {
-        do {
-            item++;
-        } while (item->heads == 0 && item->index >= 0);
-        return item;
-    }
-
-    DF_KERNEL_FN const Piece &piece(const Item &item) const { return pieces_[item.piece]; }
-
     // By some warps of every block. Lowers the block's flags and lists its share of the pieces for
     // the scan, after the checks that concern more than one sequence.
     DF_KERNEL_FN void hand_over(const df_job &job, const Segment &segment, int warp,
@@ -81,11 +109,11 @@ template <int kWarps> class Plan {
         }
         if (from_last == 0 && warp == warps - 1 && lane_index() == 0) {
             const int fixed_tasks = scan_clusters(job, segment);
-            *segment.schedule = {count_, fixed_tasks, fixed_tasks};
+            const int pieces = segment.has_scouts ? span_count(chunks_) : count_;
+            *segment.schedule = {pieces, fixed_tasks, fixed_tasks};
         }
     }
 
-  private:
     // The scan takes the pieces by rank, longest first.
     struct Ranked {
         int16_t piece, chunks, chunks_before;
@@ -155,7 +183,8 @@ template <int kWarps> class Plan {
         const int number = atomicAdd(&count_, 1);
         atomicMax(&chunks_, end);
         atomicMax(&longest_, end - first);
-        pieces_[number] = {sequence, (first - origin) * kChunk, first, end - first};
+        pieces_[number] = {sequence, (first - origin) * kChunk, first,
+                           static_cast<int16_t>(end - first), 0};
         sequence_of_[number] = static_cast<int16_t>(index);
         spans_[number] = (end - first) << 16 | (kMaxSegmentChunks - first);
     }
@@ -208,6 +237,9 @@ template <int kWarps> class Plan {
     }
 
     DF_KERNEL_FN Shares shares_of(const df_job &job, const Segment &segment) const {
+        if (segment.has_scouts) {
+            return {segment.staying_blocks, sm90::kRoundsBeforeSpans};
+        }
         const int clusters = scan_clusters(job, segment);
         const int spare = segment.overlapping_blocks - segment.parts * clusters;
         if (spare < 2) {
@@ -250,12 +282,12 @@ template <int kWarps> class Plan {
         item.index = item.chunk * segment.teams + team;
         if (piece(item).sequence.slot >= 0) {
             const int team_in_group = quotient(team, job.key_heads);
-            const int first_member = team_in_group * kTeamHeads;
+            const int first_member = team_in_group * team_heads(job);
             item.token = piece(item).first_token + (item.chunk - piece(item).first_record) * kChunk;
             item.key_head = static_cast<int16_t>(team - team_in_group * job.key_heads);
             item.first_head =
                 static_cast<int16_t>(df_value_head(&job, item.key_head, first_member));
-            item.heads = static_cast<int16_t>(df_min(job.group - first_member, kTeamHeads));
+            item.heads = static_cast<int16_t>(df_min(job.group - first_member, team_heads(job)));
             item.is_tail = item.token >= chunked_length(piece(item).sequence.length);
         }
         return item;
@@ -268,7 +300,22 @@ template <int kWarps> class Plan {
         piece.sequence = checked_sequence(job.batch, sequence_of_[number], lane_index());
         if (lane_index() == 0) {
             record_fault(job, piece.sequence);
+        }
+        if (segment.has_scouts && span_count(piece.chunks) > 1) {
+            list_spans(segment, piece);
+        } else if (lane_index() == 0) {
             segment.pieces[rank] = piece;
+        }
+    }
+
+    // A lane has a span.
+    static DF_KERNEL_FN void list_spans(const Segment &segment, const Piece &piece) {
+        if (const int left = span_count(piece.chunks) - lane_index(); left > 0) {
+            const int first = df_max(piece.chunks - chunks_in_last(left), 0);
+            const int end = piece.chunks - chunks_in_last(left - 1);
+            segment.pieces[lane_index()] = {piece.sequence, piece.first_token + first * kChunk,
+                                            first, static_cast<int16_t>(end - first),
+                                            static_cast<int16_t>(lane_index() + 1)};
         }
     }
 

@@ -13,7 +13,7 @@
 namespace df::chunked {
 namespace {
 
-constexpr int kWarps = 16;
+constexpr int kWarps = kPrepareWarps;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kDotTasks = kTriangleBlocks / 2;
 constexpr int kStrips = 2; // K, then Q
@@ -24,9 +24,9 @@ template <int kColumns>
 constexpr int kRowLanes = kColumns < kWarpChannels ? kColumns / kLaneChannels : 32;
 template <int kColumns> constexpr int kPasses = (kColumns + kWarpChannels - 1) / kWarpChannels;
 
-template <class Element, int kColumns> struct Shared {
+template <int kColumns> struct Shared {
     KeyRecord<kColumns> keys;
-    Dots<Element> dots;
+    Dots dots;
     Inverses inverses[kTeamHeads];
     ChunkGates gates[2][kTeamHeads]; // of this item and the next
     PerLane<Convolution> convolutions[kStrips][kPasses<kColumns>];
@@ -39,25 +39,12 @@ template <class Element, int kColumns> struct Shared {
 template <class Element, int kColumns> struct Block {
     const df_job &job;
     const Segment &segment;
-    Shared<Element, kColumns> &shared;
+    Shared<kColumns> &shared;
     int warp;
 
     DF_KERNEL_FN void run() const {
         prefetch_first_item();
-        if (segment.follows_windows && warp == kWarps - 1) {
-            forget_cached_lines(segment);
-        }
-        shared.plan.clear();
-        // Without indices in memory, the plan can be made while the kernel before runs.
-        if (!job.batch.has_no_indices) {
-            wait_for_inputs();
-        }
-        shared.plan.make(job, segment);
-        wait_for_inputs();
-        if (warp < kWarps / 2) {
-            shared.plan.hand_over(job, segment, warp, kWarps / 2);
-            fence_device();
-        }
+        shared.plan.start(job, segment, warp);
 
         const Item *item = shared.plan.no_item();
         for (int round = 0;; round++) {
@@ -84,21 +71,16 @@ template <class Element, int kColumns> struct Block {
     static constexpr int kTaskRows = kWarpTokens * 32 / kRowLanes<kColumns>;
     static constexpr int kRowTasks = kKeyRows / kTaskRows;
 
-    // The window kernel lets this one start only once all before them have ended, and it touches
-    // nothing of the prompts'. So the two run side by side.
-    DF_KERNEL_FN void wait_for_inputs() const {
-        if (!segment.follows_windows) {
-            pdl_wait();
-        }
-    }
-
     DF_KERNEL_FN bool buffers_keys() const { return DF_HAS_WGMMA && segment.buffers_keys; }
 
     DF_KERNEL_FN int value_head(const Item &item, int member) const {
         return item.first_head + member * (job.tiled_heads ? job.key_heads : 1);
     }
+    DF_KERNEL_FN int record_number(const Item &item, int member) const {
+        return item.chunk * job.value_heads + value_head(item, member);
+    }
     DF_KERNEL_FN HeadRecord &record(const Item &item, int member) const {
-        return segment.heads[item.chunk * job.value_heads + value_head(item, member)];
+        return segment.heads[record_number(item, member)];
     }
     DF_KERNEL_FN df_strip strip_of(int key_head, int strip) const {
         return df_strip_of(&job, strip == 0 ? DF_K : DF_Q, key_head);
@@ -160,10 +142,18 @@ template <class Element, int kColumns> struct Block {
         DF_NO_UNROLL
         for (int task = warp; task < products; task += kWarps) {
             if (task < inverts) {
-                invert_two<Element>(shared.inverses[task / 2], shared.keys,
-                                    shared.gates[side][task / 2], task % 2 * 2);
+                take_diagonal_dots<Element>(shared.inverses[task / 2], shared.keys, task % 2 * 2);
+                if (DF_RARELY(segment.may_reflect && job.normalize_qk)) {
+                    const int t = task % 2 * 32 + lane_index();
+                    fit_beta_to_key<Element>(
+                        shared.gates[side][task / 2], record(item, task / 2), t,
+                        shared.inverses[task / 2][t / kBlock].row[t % kBlock][t % kBlock]);
+                    warp_barrier();
+                }
+                invert_two(shared.inverses[task / 2], shared.gates[side][task / 2], task % 2 * 2);
             } else {
-                take_two_dots(shared.dots, shared.keys, 2 * (task - inverts), job.q_scale);
+                take_two_dots<Element>(segment, shared.dots, shared.keys, 2 * (task - inverts),
+                                       job.q_scale);
             }
         }
         if (next.heads > 0) {
@@ -188,9 +178,9 @@ template <class Element, int kColumns> struct Block {
         if (DF_RARELY(item.is_tail)) {
             write_tail_gates(job, sequence, value_head(item, member), record(item, member));
         } else {
-            write_gates(job, value_head(item, member), sequence.begin + item.token,
-                        df_min(sequence.length - item.token, kChunk), shared.gates[side][member],
-                        record(item, member));
+            write_gates<false>(job, value_head(item, member), sequence.begin + item.token,
+                               df_min(sequence.length - item.token, kChunk),
+                               shared.gates[side][member], record(item, member));
         }
     }
 
@@ -217,8 +207,9 @@ template <class Element, int kColumns> struct Block {
         if (warp < solves) {
             const int from_last = (warp >= heads) + (warp >= 2 * heads) + (warp >= 3 * heads);
             const int member = warp - from_last * heads;
-            solve_row(record(item, member), shared.inverses[member], shared.gates[side][member],
-                      shared.dots, kChunkBlocks - 1 - from_last);
+            solve_row<false, Element>(segment, record_number(item, member), shared.inverses[member],
+                                      shared.gates[side][member], shared.dots,
+                                      kChunkBlocks - 1 - from_last);
             report_solved(item, solves);
         } else if (DF_RARELY(item.is_tail && warp == kWarps - 1)) {
             report_solved(item, 1);
@@ -286,8 +277,7 @@ template <class Element, int kColumns> struct Block {
             convolve<Element>(job, shared.convolutions[strip][pass].get(), raw[pass],
                               [&](int t, const Channels &values) { x[pass][t] = values; });
         }
-        const float scales =
-            job.normalize_qk ? rsqrtf(sums_of_squares<kRowLanes<kColumns>>(x) + 1e-6F) : 1.0F;
+        const float scales = unit_scales<kRowLanes<kColumns>>(job, x);
         const uint32_t first = panel_offset<kKeyRows>(key_row, channel_of_pass(0));
         char *record = kept(segment.key_record<kColumns>(item.index).panels);
         FiniteWatch<Element> watch;
@@ -336,7 +326,7 @@ template <class Element, int kColumns> struct Block {
 template <class Element, int kColumns>
 DF_KERNEL_FN void run_block(const df_job &job, const Segment &segment) {
     const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32)) & (kWarps - 1);
-    Block<Element, kColumns>{job, segment, shared_memory<Shared<Element, kColumns>>(), warp}.run();
+    Block<Element, kColumns>{job, segment, shared_memory<Shared<kColumns>>(), warp}.run();
 }
 
 // Only the portable scan's width is needed on other GPUs.
@@ -351,12 +341,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 constexpr int kPortableInputBytes = kStrips * sizeof(KeyInputs<kPortableColumns>);
-static_assert(sizeof(Shared<F16, kPortableColumns>) - kPortableInputBytes <= kLeastSharedBytes);
+static_assert(sizeof(Shared<kPortableColumns>) - kPortableInputBytes <= kLeastSharedBytes);
 
 template <int kColumns, bool kIsTuned = false>
 TypedKernels kernels_of(const char *bf16_name, const char *f16_name) noexcept {
-    return {{bf16_name, prepare<Bf16, kColumns, kIsTuned>, sizeof(Shared<Bf16, kColumns>)},
-            {f16_name, prepare<F16, kColumns, kIsTuned>, sizeof(Shared<F16, kColumns>)}};
+    return {{bf16_name, prepare<Bf16, kColumns, kIsTuned>, sizeof(Shared<kColumns>)},
+            {f16_name, prepare<F16, kColumns, kIsTuned>, sizeof(Shared<kColumns>)}};
 }
 
 TypedKernels kernels[] = {kernels_of<64>("chunked_prepare_64_bf16", "chunked_prepare_64_f16"),
@@ -371,8 +361,11 @@ df_status launch_prepare(const df_context *context, const df_job &job, const Seg
     const int blocks = df_min(segment.prepare_blocks, segment.chunks * segment.teams);
     // Blocks that leave in pairs make room for the scan's clusters.
     const bool has_pairs = segment.parts > 1 && blocks % 2 == 0;
-    Kernel &kernel =
-        (has_tuned_form(job, segment) ? tuned : by_key_columns(kernels, segment)).of(job);
+    TypedKernels &chosen = job.per_channel
+                               ? per_channel_prepare_kernels(has_tuned_form(job, segment))
+                           : has_tuned_form(job, segment) ? tuned
+                                                          : by_key_columns(kernels, segment);
+    Kernel &kernel = chosen.of(job);
     const int bytes = kernel.typical_shared_bytes() - (segment.is_hopper ? 0 : kPortableInputBytes);
     return kernel.launch(context, {dim3(blocks), kThreads, bytes, has_pairs ? 2 : 1}, job, segment);
 }

@@ -20,6 +20,10 @@ struct Channels {
     DF_KERNEL_FN Channels operator*(float factor) const {
         return {{value[0] * factor, value[1] * factor, value[2] * factor, value[3] * factor}};
     }
+    DF_KERNEL_FN Channels operator*(const Channels &x) const {
+        return {{value[0] * x.value[0], value[1] * x.value[1], value[2] * x.value[2],
+                 value[3] * x.value[3]}};
+    }
 };
 
 DF_KERNEL_FN int lane_channel() { return kLaneChannels * lane_index(); }
@@ -264,6 +268,12 @@ DF_KERNEL_FN float sums_of_squares(const Channels (&x)[kPasses][kWarpTokens]) {
         parts[0] += shuffle_xor(parts[0], distance);
     }
     return parts[0];
+}
+
+// What takes q or k to unit length, if the job asks for that, in the same lanes.
+template <int kLanes, int kPasses>
+DF_KERNEL_FN float unit_scales(const df_job &job, const Channels (&x)[kPasses][kWarpTokens]) {
+    return job.normalize_qk ? rsqrtf(sums_of_squares<kLanes>(x) + 1e-6F) : 1.0F;
 }
 
 // Hands every lane a value that the lanes of sums_of_squares hold for `token`.

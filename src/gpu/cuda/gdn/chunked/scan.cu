@@ -168,9 +168,9 @@ DF_KERNEL_FN void run_histories(const ScanBlock<Variant> &block, bool has_values
     });
 }
 
-template <class Element, int kColumns>
-DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns>> &block, int warp) {
-    using Variant = Hopper<kColumns>;
+template <class Element, int kColumns, bool kPerChannel>
+DF_KERNEL_FN void run(const ScanBlock<Hopper<kColumns, kPerChannel>> &block, int warp) {
+    using Variant = Hopper<kColumns, kPerChannel>;
     constexpr int kFirstOutputWarp = Variant::kScanWarps + kValueWarps;
     constexpr int kTaskWarp = kFirstOutputWarp + Variant::kOutputWarps;
     // Prepare may still be running. It let this kernel start only after all earlier ones had ended
@@ -281,7 +281,9 @@ __global__ void __launch_bounds__(32 * Variant::kWarps, 1)
     }
 }
 
+static_assert(sizeof(Pipeline<Hopper<128>>) <= kHopperSharedBytes);
 static_assert(sizeof(Pipeline<Hopper<256>>) <= kHopperSharedBytes);
+static_assert(sizeof(Pipeline<Hopper<kChannelColumns, true>>) <= kHopperSharedBytes);
 static_assert(sizeof(Pipeline<Portable>) <= kLeastSharedBytes);
 
 struct ScanKernels {
@@ -302,6 +304,8 @@ ScanKernels hopper[] = {
     kernels_of<Hopper<256>>("chunked_scan_sm90_256_bf16", "chunked_scan_sm90_256_f16")};
 ScanKernels tuned = kernels_of<Hopper<DF_TUNED_HEAD_SIZE>, true>("chunked_scan_sm90_tuned_bf16",
                                                                  "chunked_scan_sm90_tuned_f16");
+ScanKernels per_channel = kernels_of<Hopper<kChannelColumns, true>>("chunked_scan_sm90_kda_bf16",
+                                                                    "chunked_scan_sm90_kda_f16");
 ScanKernels portable = kernels_of<Portable>("chunked_scan_bf16", "chunked_scan_f16");
 
 // A column for each value head. Its rows share the pieces, and fill a few waves.
@@ -315,9 +319,10 @@ dim3 grid_by_head(const df_job &job, const Segment &segment) {
 } // namespace
 
 df_status launch_scan(const df_context *context, const df_job &job, const Segment &segment) {
-    ScanKernels &chosen = has_tuned_form(job, segment) ? tuned
-                          : segment.is_hopper          ? by_key_columns(hopper, segment)
-                                                       : portable;
+    ScanKernels &chosen = job.per_channel                ? per_channel
+                          : has_tuned_form(job, segment) ? tuned
+                          : segment.is_hopper            ? by_key_columns(hopper, segment)
+                                                         : portable;
     Kernel &kernel = chosen.kernels.of(job);
     return kernel.launch(context,
                          {segment.is_hopper ? dim3(segment.most_clusters * segment.parts)

@@ -23,11 +23,19 @@ struct alignas(16) PlainBlock {
     }
 };
 
-template <class Element>
-using Operand = std::conditional_t<std::is_same_v<Element, Bf16>, Tf32Fragment, SplitFragment>;
+// Calls action(Operand{}) with the type of the operands in products of blocks. tf32 is only precise
+// enough for bf16, and only while no token can reflect the state.
+template <class Element, class Action>
+DF_KERNEL_FN void with_operand_type(const Segment &segment, Action action) {
+    if (!std::is_same_v<Element, Bf16> || DF_RARELY(segment.may_reflect)) {
+        action(SplitFragment{});
+    } else {
+        action(Tf32Fragment{});
+    }
+}
 
-template <class Element> DF_KERNEL_FN Operand<Element> to_operand(const Sums &sums) {
-    if constexpr (std::is_same_v<Element, Bf16>) {
+template <class Operand> DF_KERNEL_FN Operand to_operand(const Sums &sums) {
+    if constexpr (std::is_same_v<Operand, Tf32Fragment>) {
         return to_tf32(sums);
     } else {
         return split(sums);
@@ -35,10 +43,25 @@ template <class Element> DF_KERNEL_FN Operand<Element> to_operand(const Sums &su
 }
 
 // The dot products of one key head's chunk.
-template <class Element> struct Dots {
+class Dots {
+  public:
     PerLane<Sums> query_key[kTriangleBlocks];
-    // Block (row, column) of -L as a right operand, at triangle_index(row - 1, column).
-    PerLane<Operand<Element>> minus_key_key[kTriangleBlocks - kChunkBlocks];
+
+    // Block (row, column) of -L as a right operand is number triangle_index(row - 1, column).
+    template <class Operand> DF_KERNEL_FN PerLane<Operand> &minus_key_key(int number) {
+        static_assert(sizeof(Operand) == sizeof(Sums));
+        return reinterpret_cast<PerLane<Operand> &>(operands_[number]);
+    }
+
+    template <class Element>
+    DF_KERNEL_FN void set_minus_key_key(const Segment &segment, int number, const Sums &sums) {
+        with_operand_type<Element>(segment, [&](auto type) {
+            minus_key_key<decltype(type)>(number).set(to_operand<decltype(type)>(sums));
+        });
+    }
+
+  private:
+    PerLane<Sums> operands_[kTriangleBlocks - kChunkBlocks];
 };
 
 // The diagonal blocks of one value head's (I + L B)^-1.
@@ -52,8 +75,8 @@ DF_KERNEL_FN Fragment key_fragment(const KeyRecord<kColumns> &keys, int block, i
 
 // A warp computes both kinds of dot product for block `first` of the triangle and the next.
 template <class Element, int kColumns>
-DF_KERNEL_FN void take_two_dots(Dots<Element> &dots, const KeyRecord<kColumns> &keys, int first,
-                                float q_scale) {
+DF_KERNEL_FN void take_two_dots(const Segment &segment, Dots &dots, const KeyRecord<kColumns> &keys,
+                                int first, float q_scale) {
     DF_NO_UNROLL
     for (int index = first; index < first + 2; index++) {
         const int row = (index >= 1) + (index >= 3) + (index >= 6);
@@ -76,15 +99,15 @@ DF_KERNEL_FN void take_two_dots(Dots<Element> &dots, const KeyRecord<kColumns> &
         }
         dots.query_key[index].set(query_key);
         if (row != column) {
-            dots.minus_key_key[index - row].set(to_operand<Element>(key_key));
+            dots.set_minus_key_key<Element>(segment, index - row, key_key);
         }
     }
 }
 
-// A warp inverts diagonal blocks `first` and the next, a column a lane, by forward substitution.
+// A warp puts diagonal blocks `first` and the next of K K^T where their inverses will be.
 template <class Element, int kColumns>
-DF_KERNEL_FN void invert_two(Inverses &inverses, const KeyRecord<kColumns> &keys,
-                             const ChunkGates &gates, int first) {
+DF_KERNEL_FN void take_diagonal_dots(Inverses &inverses, const KeyRecord<kColumns> &keys,
+                                     int first) {
     Sums key_key[2] = {};
     DF_UNROLL
     for (int i = 0; i < 2 * kColumns / kBlock; i++) {
@@ -96,7 +119,11 @@ DF_KERNEL_FN void invert_two(Inverses &inverses, const KeyRecord<kColumns> &keys
         inverses[first + i / 4].quarter(i % 4) = key_key[i / 4].pair[i % 4];
     }
     warp_barrier();
+}
 
+// A warp inverts diagonal blocks `first` and the next, a column a lane, by forward substitution.
+// It finds L^T above their diagonals.
+DF_KERNEL_FN void invert_two(Inverses &inverses, const ChunkGates &gates, int first) {
     const int block = first + lane_index() / kBlock;
     const int column = lane_index() % kBlock;
     float x[kBlock];
@@ -119,10 +146,11 @@ DF_KERNEL_FN void invert_two(Inverses &inverses, const KeyRecord<kColumns> &keys
     }
 }
 
-// Applies the decay to block (row, column) of T and of P, and writes them.
-template <class Element>
-DF_KERNEL_FN void write_blocks(HeadRecord &record, const ChunkGates &gates, int row, int column,
-                               const Sums &t, const Sums &p) {
+// Applies the decay to block (row, column) of T and of P, and writes them to record `number`.
+template <bool kPerChannel, class Element>
+DF_KERNEL_FN void write_blocks(const Segment &segment, int number, const ChunkGates &gates, int row,
+                               int column, const Sums &t, const Sums &p) {
+    HeadRecord &record = segment.heads[number];
     const int index = triangle_index(row, column);
     Sums decayed;
     DF_UNROLL
@@ -130,16 +158,19 @@ DF_KERNEL_FN void write_blocks(HeadRecord &record, const ChunkGates &gates, int 
         const float later = gates.log2_decay[kBlock * row + row_of_quarter(i)];
         const float2 earlier = column_factors(gates.log2_decay, column, i);
         // Above the diagonal the blocks are zero, and the factor must only stay finite.
-        const float2 decay = {fast_exp2(-fabsf(later - earlier.x)),
-                              fast_exp2(-fabsf(later - earlier.y))};
+        const float2 decay = kPerChannel ? float2{1.0F, 1.0F}
+                                         : float2{fast_exp2(-fabsf(later - earlier.x)),
+                                                  fast_exp2(-fabsf(later - earlier.y))};
         decayed.pair[i] = t.pair[i] * decay;
         record.t[index].word[i][lane_index()] = Element::pack(decayed.pair[i]);
         record.p[index].word[i][lane_index()] = Element::pack(p.pair[i] * decay);
     }
-    if (column == row) {
+    if (column == row || segment.may_reflect) {
+        StoredBlock &remainder =
+            column == row ? record.t_remainder[row] : segment.remainders[number].t[index - row];
         DF_UNROLL
         for (int i = 0; i < 4; i++) {
-            record.t_remainder[row].word[i][lane_index()] =
+            remainder.word[i][lane_index()] =
                 Element::pack(decayed.pair[i] - Element::unpack(Element::pack(decayed.pair[i])));
         }
     }
@@ -147,9 +178,9 @@ DF_KERNEL_FN void write_blocks(HeadRecord &record, const ChunkGates &gates, int 
 
 // A warp solves X (I + L B) = Y for one row of blocks, from right to left. Y = I gives T, and
 // Y = lower(Q K^T) B gives P. The sums leave out B, which goes with the diagonal inverse.
-template <class Element>
-DF_KERNEL_FN void solve_row(HeadRecord &record, Inverses &inverses, const ChunkGates &gates,
-                            const Dots<Element> &dots, int row) {
+template <bool kPerChannel, class Element, class Operand>
+DF_KERNEL_FN void solve_row_with(const Segment &segment, int number, Inverses &inverses,
+                                 const ChunkGates &gates, Dots &dots, int row) {
     // Entry i belongs to the block i places left of the diagonal.
     Sums t_sums[kChunkBlocks] = {};
     Sums p_sums[kChunkBlocks];
@@ -171,26 +202,36 @@ DF_KERNEL_FN void solve_row(HeadRecord &record, Inverses &inverses, const ChunkG
                 t.pair[i] = inverses[column].quarter(i);
             }
         }
-        const auto inverse = to_operand<Element>(transposed);
-        multiply_add(p, to_operand<Element>(p_sums[step]), inverse);
+        const auto inverse = to_operand<Operand>(transposed);
+        multiply_add(p, to_operand<Operand>(p_sums[step]), inverse);
         if (step > 0) {
-            multiply_add(t, to_operand<Element>(t_sums[step]), inverse);
+            multiply_add(t, to_operand<Operand>(t_sums[step]), inverse);
         }
-        write_blocks<Element>(record, gates, row, row - step, t, p);
+        write_blocks<kPerChannel, Element>(segment, number, gates, row, row - step, t, p);
         if (column == 0) {
             return;
         }
-        const auto solved_t = to_operand<Element>(t);
-        const auto solved_p = to_operand<Element>(p);
+        const auto solved_t = to_operand<Operand>(t);
+        const auto solved_p = to_operand<Operand>(p);
         DF_UNROLL
         for (int i = step + 1; i < kChunkBlocks; i++) {
             if (i <= row) {
-                const auto dot = dots.minus_key_key[triangle_index(column - 1, row - i)].get();
+                const auto dot =
+                    dots.minus_key_key<Operand>(triangle_index(column - 1, row - i)).get();
                 multiply_add(t_sums[i], solved_t, dot);
                 multiply_add(p_sums[i], solved_p, dot);
             }
         }
     }
+}
+
+template <bool kPerChannel, class Element>
+DF_KERNEL_FN void solve_row(const Segment &segment, int number, Inverses &inverses,
+                            const ChunkGates &gates, Dots &dots, int row) {
+    with_operand_type<Element>(segment, [&](auto type) {
+        solve_row_with<kPerChannel, Element, decltype(type)>(segment, number, inverses, gates, dots,
+                                                             row);
+    });
 }
 
 } // namespace df::chunked

@@ -11,9 +11,10 @@ namespace df::chunked {
 
 template <int kColumns> using TailRows = float[kLongestWindow][kColumns];
 
-// q, then k.
+// q, then k, then the decays of a head that has one per channel.
+constexpr int kTailDecays = 2;
 template <int kColumns> DF_KERNEL_FN TailRows<kColumns> *tail_keys(KeyRecord<kColumns> &record) {
-    static_assert(2 * sizeof(TailRows<kColumns>) <= sizeof(record));
+    static_assert((kTailDecays + 1) * sizeof(TailRows<kColumns>) <= sizeof(record));
     return reinterpret_cast<TailRows<kColumns> *>(record.panels);
 }
 
@@ -79,10 +80,23 @@ DF_KERNEL_FN void write_tail_gates(const df_job &job, const df_sequence &sequenc
     tail_gates(record)[lane_index()] = {gates.decay, gates.beta};
 }
 
+// By a warp, for the tail's token `t`.
+template <int kColumns>
+DF_KERNEL_FN void write_tail_decays(const df_job &job, const df_sequence &sequence, int head, int t,
+                                    TailRows<kColumns> &rows) {
+    const int token = df_min(chunked_length(sequence.length) + t, sequence.length - 1);
+    float decays[kColumns / 32];
+    prepare_channel_decays(job, sequence.begin + token, head, lane_index(), decays);
+    DF_UNROLL
+    for (int j = 0; j < kColumns / 32; j++) {
+        rows[t][SumLanes::place_of(lane_index()) + 32 * j] = decays[j];
+    }
+}
+
 // A warp takes its 16 rows of the state through `count` tokens. `outputs` is at their v.
 template <int kBlocks>
 DF_KERNEL_FN void advance_exactly(Sums (&sums)[kBlocks], float *shared, StagedTokens tokens,
-                                  int count) {
+                                  int count, bool per_channel) {
     using Exact = State<kBlocks, 2, SumLanes>;
     Exact state;
     const auto for_each_pair = [&](auto action) {
@@ -96,7 +110,7 @@ DF_KERNEL_FN void advance_exactly(Sums (&sums)[kBlocks], float *shared, StagedTo
         two[1] = pair.y;
     });
     TokenSink sink = {shared + tokens.v + Exact::spoken_row(lane_index()), tokens.v_stride};
-    state.template advance<true>(shared, tokens, count, false, lane_index(), sink);
+    state.template advance<true>(shared, tokens, count, per_channel, lane_index(), sink);
     for_each_pair([](float2 &pair, const float *two) { pair = {two[0], two[1]}; });
 }
 

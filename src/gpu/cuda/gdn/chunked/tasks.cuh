@@ -81,7 +81,19 @@ template <class Variant> class Dispatcher {
                 index < task_count_ ? index % block_.job.value_heads : -1;
         }
         warp_barrier();
+        if (Variant::kHasSpans && block_.segment.has_scouts && index < task_count_) {
+            wait_for_scout(pipeline.task(number));
+        }
         end_turn(pipeline.has_task, number);
+    }
+
+    DF_KERNEL_FN void wait_for_scout(const Task &task) const {
+        const Segment &segment = block_.segment;
+        const uint32_t *scouted =
+            segment.scouted_spans + offset32(task.head, segment.parts) + block_.part;
+        while (task.is_live() && static_cast<int>(read_flag(scouted)) < task.piece.span) {
+            __nanosleep(64);
+        }
     }
 
     const ScanBlock<Variant> &block_;

@@ -7,15 +7,17 @@
 namespace df::chunked {
 
 // A warp has 16 tokens of each chunk. If the block has 64 channels, each half of the warp
-// takes 8 of them; otherwise the warp makes two passes.
+// takes 8 of them; otherwise the warp makes two passes. Several crews of warps take chunks by
+// turns.
 template <class Element, class Variant> class Values {
   public:
-    DF_KERNEL_FN Values(const ScanBlock<Variant> &block, int warp)
-        : block_(block), warp_(warp), lane_(held(lane_index()) % 32) {}
+    DF_KERNEL_FN Values(const ScanBlock<Variant> &block, int warp, int crew = 0)
+        : block_(block), warp_(warp), crew_(kCrews > 1 ? crew : 0), lane_(held(lane_index()) % 32),
+          turn_(crew_) {}
 
     DF_KERNEL_FN void start(const Task &task) {
         const Piece &piece = task.piece;
-        token_ = warp_uniform(piece.first_token) + kValueWarpTokens * warp_;
+        token_ = warp_uniform(piece.first_token) + kChunk * crew_ + kValueWarpTokens * warp_;
         end_ = warp_uniform(chunked_end_of(piece));
         spoiled_rows_ = 0;
         if constexpr (kBuffers > 0) {
@@ -23,7 +25,7 @@ template <class Element, class Variant> class Values {
                                     piece.sequence.begin + first_fetched(token_), task.head,
                                     lane_ % 8 * kVecChannels);
             for (int i = 0; i < kBuffers; i++) {
-                fetch(token_ + i * kChunk, turn_ + i);
+                fetch(token_ + i * kStep, turn_ + i * kCrews);
             }
         }
         // Otherwise these loads would start only after the weights have come.
@@ -66,13 +68,13 @@ template <class Element, class Variant> class Values {
         end_turn(pipeline.has_values, turn_);
         if constexpr (kBuffers > 0) {
             warp_barrier();
-            fetch(token_ + kBuffers * kChunk, turn_);
+            fetch(token_ + kBuffers * kStep, turn_);
         }
         if (!is_buffered()) {
-            prefetch_tokens(task, token_ + kChunk);
+            prefetch_tokens(task, token_ + kStep);
         }
-        token_ += kChunk;
-        turn_++;
+        token_ += kStep;
+        turn_ += kCrews;
     }
 
     DF_KERNEL_FN void give_tail(const Task &task) {
@@ -88,6 +90,8 @@ template <class Element, class Variant> class Values {
   private:
     static constexpr int kRowLanes = Variant::kWidth / kLaneChannels;
     static constexpr int kPasses = kValueWarpTokens / kWarpTokens * kRowLanes / 32;
+    static constexpr int kCrews = Variant::kValueCrews;
+    static constexpr int kStep = kCrews * kChunk;
     static constexpr int kBuffers = Variant::kValueBuffers;
     static_assert(kBuffers == 0 || kPasses == 1);
 
@@ -123,7 +127,7 @@ template <class Element, class Variant> class Values {
     }
 
     DF_KERNEL_FN auto &buffer(uint32_t turn) const {
-        return block_.pipeline.raw[kBuffers * warp_ + turn % kBuffers];
+        return block_.pipeline.raw[kCrews * kBuffers * warp_ + turn % (kCrews * kBuffers)];
     }
 
     DF_KERNEL_FN void fetch(int token, uint32_t turn) {
@@ -143,7 +147,7 @@ template <class Element, class Variant> class Values {
             }
         }
         commit_copies();
-        ahead_ += kChunk * row_bytes;
+        ahead_ += kStep * row_bytes;
     }
 
     DF_KERNEL_FN RawRows take(const Task &task, int offset) const {
@@ -164,9 +168,9 @@ template <class Element, class Variant> class Values {
     }
 
     const ScanBlock<Variant> &block_;
-    int warp_;
+    int warp_, crew_;
     uint32_t lane_;
-    uint32_t turn_ = 0;
+    uint32_t turn_;
     Convolution convolution_ = {};
     int token_ = 0, end_ = 0; // the warp's first in the next chunk, and the piece's end
     int spoiled_rows_ = 0;
