@@ -82,6 +82,15 @@ def test_each_option(device, function, sizes):
         assert_close(result, reference(**given | meaning))
 
 
+@pytest.mark.parametrize("sizes", [(128, 128), (20, 272)])
+def test_each_option_on_tensor_cores(cuda, sizes):
+    given = kda_arguments(cuda, 2, 150, *sizes, torch.float16)
+    for passed, meaning in gate_options(given).values():
+        result = df.chunk_kda(**given | passed, output_final_state=True)
+        assert_close(result, reference(**given | meaning), torch.float16)
+        assert not torch.equal(result[0], df.fused_recurrent_kda(**given | passed)[0])
+
+
 @both
 def test_packed_sequences_have_the_bits_of_each_alone(device, function):
     given, bounds = kda_arguments(device, 1, 90, 20, count=4), [0, 70, 70, 71, 90]

@@ -20,8 +20,8 @@ class _Gates(NamedTuple):
     A_log: Tensor | None
     dt_bias: Tensor | None  # [HV] or [HV, K]
     beta_is_logit: bool
+    doubles_beta: bool
     log_decay_bound: float | None = None
-    beta_scale: float = 1.0
 
 
 class _Options(NamedTuple):
@@ -92,10 +92,7 @@ def _read_gates(
     beta = v.new_ones(batch, length, heads) if beta is None else beta
     _require_shape("g", g, "[B, T, HV]", batch, length, heads)
     _require_shape("beta", beta, "[B, T, HV]", batch, length, heads)
-    if not allow_neg_eigval:
-        return _Gates(g, beta, A_log, dt_bias, use_beta_sigmoid_in_kernel)
-    # Chunked prefill has no scale for beta.
-    return _Gates(g, 2 * beta.float().sigmoid(), A_log, dt_bias, False)
+    return _Gates(g, beta, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
 
 
 def _read_rates(name: str, given: Tensor | None, like: Tensor, *shape: int) -> Tensor:
@@ -124,14 +121,13 @@ def _read_kda_gates(
     _check_beta(beta, beta_is_logit, allow_neg_eigval)
     _require_shape("g", g, "[B, T, HV, K]", batch, length, heads, key_size)
     _require_shape("beta", beta, "[B, T, HV]", batch, length, heads)
-    beta_scale = 2.0 if allow_neg_eigval else 1.0
     if not use_gate_in_kernel:
-        return _Gates(g, beta, None, None, beta_is_logit, None, beta_scale)
+        return _Gates(g, beta, None, None, beta_is_logit, allow_neg_eigval)
     if lower_bound is not None and not -math.inf < lower_bound < 0:
         raise ValueError(f"lower_bound must be negative and finite, not {lower_bound}")
     A_log = _read_rates("A_log", A_log, g, heads)
     dt_bias = _read_rates("dt_bias", dt_bias, g, heads, key_size)
-    return _Gates(g, beta, A_log, dt_bias, beta_is_logit, lower_bound, beta_scale)
+    return _Gates(g, beta, A_log, dt_bias, beta_is_logit, allow_neg_eigval, lower_bound)
 
 
 def _count_sequences(batch: int, cu_seqlens: Tensor | None) -> int:
@@ -192,7 +188,7 @@ def _run_kernels(
             beta_is_logit=gates.beta_is_logit,
             decay="per_channel" if gates.g.ndim == 4 else "per_head",
             log_decay_bound=gates.log_decay_bound,
-            beta_scale=gates.beta_scale,
+            beta_scale=2.0 if gates.doubles_beta else 1.0,
             initial_state=source if source is None or options.state_v_first else source.mT,
             out=o.view(tokens, -1),
             sequences=sequences,
@@ -410,7 +406,7 @@ def chunk_kda(
     chunk_size: int = 64,
     transpose_state_layout: bool | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`fused_recurrent_kda`, with o in q's type.
+    """`fused_recurrent_kda` with o in q's type. 16-bit prompts on a GPU may use tensor cores.
 
     safe_gate and the hints that `chunk_gated_delta_rule` lists change no result.
     """
