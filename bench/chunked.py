@@ -31,6 +31,7 @@ HEADS = {"16/48": (16, 48), "16/32": (16, 32), "16/16": (16, 16), "4/12": (4, 12
 LENGTHS = (128, 512, 2048, 8192, 32768)
 ERROR_HEADS = "4/12"
 ERROR_TYPES = (torch.bfloat16, torch.float16)
+LONG_PROMPT = 128_000
 
 
 class Prompt:
@@ -155,17 +156,45 @@ def error_rows() -> Iterator[Row]:
             yield {"case": f"{name}, {str(dtype).removeprefix('torch.')}", **errors}
 
 
+def repeat_tokens(prompt: Prompt, period: int) -> None:
+    qkv = prompt.inputs[0]
+    qkv.copy_(qkv[torch.arange(len(qkv), device=qkv.device) % period])
+
+
+def long_rows() -> Iterator[Row]:
+    """The slowest heads of trained models. The reference is the exact path, in float32."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    for period in (LONG_PROMPT, 1000, 100, 10):
+        prompt = Prompt(ERROR_HEADS, LONG_PROMPT, torch.bfloat16)
+        prompt.weights.tensors()["A_log"].fill_(math.log(0.004))
+        prompt.weights.tensors()["dt_bias"].fill_(-9)
+        repeat_tokens(prompt, period)
+        state = prompt.state.clone()
+        qkv, z, a, b = (x.float() for x in prompt.inputs)
+        y = df.gdn(prompt.weights, qkv, z, a, b, state, prompt.history.float(), exact=True)
+        peer = prompt.peer()
+        errors = {
+            "y ours": relative_error(prompt(), y),
+            "y FLA": relative_error(peer().view_as(y), y),
+            "state ours": relative_error(prompt.state, state),
+            "state FLA": relative_error(recurrence(chunk_gated_delta_rule, peer)[1], state),
+        }
+        yield {"case": f"{period} distinct tokens", **{k: 1e4 * x for k, x in errors.items()}}
+
+
 def compile_peer(rows: Sequence[str], share: int, shares: int) -> None:
     import fla_peer
 
     kinds = {(heads, torch.bfloat16) for heads in rows if heads in HEADS}
     kinds |= {(ERROR_HEADS, dtype) for dtype in ERROR_TYPES if "errors" in rows}
+    kinds |= {(ERROR_HEADS, torch.bfloat16)} if "long" in rows else set()
     prompts = [Prompt(heads, 2048, dtype) for heads, dtype in kinds]
     fla_peer.compile_share(lambda: [prompt.peer()() for prompt in prompts], share, shares)
 
 
 def main() -> None:
-    parser = parser_for(__doc__, ["errors", *HEADS])
+    parser = parser_for(__doc__, ["errors", "long", *HEADS])
     add_compile_jobs(parser)
     options = parser.parse_args()
     if jobs := options.compile_jobs:
@@ -174,6 +203,9 @@ def main() -> None:
         if "errors" in options.rows:
             title = "Relative L2 error in 1e-4: y of the layer, o and state of the recurrence alone"
             report(title, "cuda", list(error_rows()), options.json)
+        if "long" in options.rows:
+            title = f"Relative L2 error in 1e-4, over {LONG_PROMPT} bf16 tokens of slow heads"
+            report(title, "cuda", list(long_rows()), options.json)
         for heads in (row for row in options.rows if row in HEADS):
             rows = [time_row(heads, tokens) for tokens in LENGTHS]
             report(f"Chunked prefill, {heads} heads, bf16, µs", "cuda", rows, options.json)
