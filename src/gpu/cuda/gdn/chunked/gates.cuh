@@ -80,13 +80,16 @@ DF_KERNEL_FN void write_gates(const df_job &job, int head, int row, int tokens, 
 // Rounding changes the length of a unit key. If beta times its square passed 2, a repeated key
 // would make the state grow. So a token's beta makes up for that change.
 template <class Element>
-DF_KERNEL_FN void fit_beta_to_key(ChunkGates &gates, HeadRecord &record, int t, float square) {
+DF_KERNEL_FN void fit_beta_to_key(ChunkGates &gates, HeadRecord &record, int t, int tokens,
+                                  float square) {
     constexpr float kMostChange = std::is_same_v<Element, Bf16> ? 0x1p-7F : 0x1p-10F;
-    if (fabsf(square - 1.0F) <= kMostChange) {
+    if (t < tokens && fabsf(square - 1.0F) <= kMostChange) {
         const float factor = 2.0F - square;
         gates.beta[t] *= factor;
         record.beta[t] *= factor;
-        record.to_end[t] *= factor;
+        // With the bits that a stop at the chunk's end would work out.
+        record.to_end[t] =
+            update_weight(record.beta[t], gates.log2_decay[t], gates.log2_decay[tokens - 1]);
     }
 }
 

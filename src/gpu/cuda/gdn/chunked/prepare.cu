@@ -147,6 +147,7 @@ template <class Element, int kColumns> struct Block {
                     const int t = task % 2 * 32 + lane_index();
                     fit_beta_to_key<Element>(
                         shared.gates[side][task / 2], record(item, task / 2), t,
+                        df_min(shared.plan.piece(item).sequence.length - item.token, kChunk),
                         shared.inverses[task / 2][t / kBlock].row[t % kBlock][t % kBlock]);
                     warp_barrier();
                 }

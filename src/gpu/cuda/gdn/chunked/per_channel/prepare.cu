@@ -214,7 +214,7 @@ template <class Element> struct Crew {
         barrier(); // the inputs have been read, too
         if (fits_beta && lane_index() % 4 == 0) {
             fit_beta_to_key<Element>(gates, record(item), kWarpTokens * warp + lane_index() / 4,
-                                     square);
+                                     tokens_of(item), square);
         }
         write_decayed_keys<Element>(segment.decayed[item.index], warp, keys[0], decays,
                                     decay_over(kGroups - 1, -1));
