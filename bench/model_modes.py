@@ -93,6 +93,8 @@ def measure(cases: list[Case], options: argparse.Namespace) -> dict[Case, list[f
         warm_ups = [w.submit(run if case.is_patched else load, case, options) for w, case in pairs]
         for share in compiling:
             share.result()
+        if compiling:
+            pool.shutdown()
         warm_ups += [worker.submit(run, case, options) for worker, case in pairs * 2]
         for task in warm_ups:
             task.result()

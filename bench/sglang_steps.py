@@ -34,7 +34,7 @@ ENGINES = {
 }
 CONTEXT = 32
 STEPS = 32  # A run of this many holds whole cycles of every format's write-backs.
-SPARE_TOKENS = 64  # The first requests decode while the last still arrive.
+SPARE_TOKENS = 96  # The first requests decode while the last still arrive.
 FORCED_TOKEN = 7
 
 
@@ -97,8 +97,9 @@ class StepTimer:
 
         with measures.timed_replays(STEPS) as graph_ms:
             work()
-        ours, stock = measures.gdn_only(measures.kernel_times(work))
-        print(f"Microseconds of {self.name} at {self.batch}:", json.dumps(ours | stock, indent=1))
+        times = measures.kernel_times(work)
+        ours, stock = measures.gdn_only(times)
+        print(f"Microseconds of {self.name} at {self.batch}:", json.dumps(times, indent=1))
         if bool(ours) == bool(stock) or bool(stock) != self.name.startswith("stock"):
             raise RuntimeError(f"{self.name} ran the wrong kernels")
         states = runner.req_to_token_pool.mamba_pool.mamba_cache
