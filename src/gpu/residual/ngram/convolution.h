@@ -174,7 +174,7 @@ struct OpenSums {
     Vec sums[DF_NGRAM_TAPS - 1];
 
     // Takes a token's input as a tap of each, and gives that token's whole sum.
-    DF_KERNEL_FN Vec advance(DF_LOCAL const ConvWeights &weights, Vec x) {
+    DF_KERNEL_FN Vec advance(DF_LOCAL const ConvWeights &weights, Vec x) DF_LOCAL {
         const Vec whole = add_tap(DF_NGRAM_TAPS - 1, sums[DF_NGRAM_TAPS - 2], weights, x);
         DF_UNROLL
         for (int tap = DF_NGRAM_TAPS - 2; tap >= 0; tap--) {
