@@ -160,36 +160,6 @@ static void check_extremes(Check *check, ResidualTypes types, int32_t tokens) {
     end_case(check);
 }
 
-/* An engine may keep the norm's weight in f32 beside 16-bit matrices. */
-static void check_f32_norm(Check *check, ResidualShape shape, df_dtype dtype, WriteForm form,
-                           int32_t tokens) {
-    begin_residual_case(check, "f32 norm weight", shape, uniform_types(dtype), form, tokens);
-    ResidualProblem problem =
-        random_residual(&check->random, shape, uniform_types(dtype), form, tokens);
-    draw_norm_weight(&check->random, &problem, DF_F32);
-    check_problem(check, &problem, PACKED);
-    end_case(check);
-}
-
-/* R times the norm's weight would leave f16's range at both ends. Along a stream the sizes stay,
- * grow or shrink, so that no scale taken from its first columns would do. */
-static void check_f16_range(Check *check, int32_t tokens) {
-    static const int exponents[][2] = {{-40, -40}, {-14, -14}, {10, 10}, {-14, 10}, {10, -14}};
-    ResidualShape shape = {4, 1024, 64};
-    ResidualTypes types = uniform_types(DF_F16);
-    begin_residual_case(check, "range", shape, types, NO_WRITE, tokens);
-    ResidualProblem problem = random_residual(&check->random, shape, types, NO_WRITE, tokens);
-    problem.norm_adds_one = true;
-    for (int64_t i = 0; i < tokens * residual_channels(&problem); i++) {
-        const int *ends = exponents[i / shape.width % COUNT(exponents)];
-        int exponent = ends[0] + (int)(i % shape.width) * (ends[1] - ends[0]) / shape.width;
-        problem.streams[i] = ldexpf(problem.streams[i], exponent);
-    }
-    round_values(problem.streams, tokens * residual_channels(&problem), DF_F16);
-    check_problem(check, &problem, PACKED);
-    end_case(check);
-}
-
 /* Every window within 8 rows must give each of its rows the bits that all 8 give. */
 static void check_window_invariance(Check *check, ResidualShape shape, df_dtype weights) {
     ResidualTypes types = {DF_BF16, DF_F32, weights};
@@ -253,10 +223,7 @@ static void check_gpu_geometries(Check *check) {
                  {{4, 1024, 128}, 0, 900, AWKWARD}, {{1, 16392, 8}, 1, 50, PACKED},
                  {{4, 2560, 320}, 0, 31, PACKED},   {{4, 2560, 320}, 0, 257, GAPPED},
                  {{2, 4160, 1000}, 2, 12, PACKED},  {{3, 2112, 352}, 0, 1100, PACKED},
-                 {{4, 320, 640}, 0, 150, GAPPED},   {{3, 200, 100}, 2, 2051, AWKWARD},
-                 {{4, 2560, 320}, 0, 9, AWKWARD},   {{4, 2560, 320}, 2, 32, GAPPED},
-                 {{4, 2560, 200}, 3, 25, PACKED},   {{4, 2432, 32}, 0, 16, GAPPED},
-                 {{4, 128, 64}, 0, 4101, GAPPED},   {{2, 192, 32}, 2, 6200, PACKED}};
+                 {{4, 320, 640}, 0, 150, GAPPED},   {{3, 200, 100}, 2, 2051, AWKWARD}};
     for (int32_t i = 0; i < COUNT(cases); i++) {
         check_mix(check, cases[i].shape, type_sets[cases[i].type_set], (WriteForm)(i % WRITE_FORMS),
                   cases[i].tokens, cases[i].placement);
@@ -269,16 +236,8 @@ void check_residual_mix(Check *check) {
     for (int32_t i = 0; i < COUNT(type_sets); i++) {
         if (type_sets[i].streams != DF_F16) {
             check_extremes(check, type_sets[i], 5);
-            check_extremes(check, type_sets[i], 25);
             check_extremes(check, type_sets[i], 45);
         }
-    }
-    check_f16_range(check, 25);
-    check_f16_range(check, 145);
-    for (int32_t i = 0; i < 2 * WRITE_FORMS; i++) {
-        static const int32_t lengths[] = {5, 20, 300};
-        check_f32_norm(check, (ResidualShape){4, 192, 96}, i % 2 ? DF_F16 : DF_BF16,
-                       (WriteForm)(i / 2), lengths[i % COUNT(lengths)]);
     }
     for (df_dtype weights = DF_F32; weights < DTYPE_COUNT; weights++) {
         check_window_invariance(check, (ResidualShape){4, 576, 40}, weights);
@@ -296,9 +255,6 @@ void check_residual_mix(Check *check) {
     check_mix(check, (ResidualShape){8, 1088, 64}, bf16, MOE_FOLD, 300, GAPPED);
     if (check->device->is_gpu) {
         check_gpu_geometries(check);
-        check_f16_range(check, 2048);
-        check_f32_norm(check, headline_residual, DF_BF16, MOE_FOLD, 700);
-        check_f32_norm(check, headline_residual, DF_F16, BLOCK_WRITE, 700);
     }
     check_window_invariance(check, headline_residual, DF_BF16);
     check_mix(check, headline_residual, bf16, BLOCK_WRITE, 4, PACKED);

@@ -32,11 +32,6 @@ static void add_write(Random *random, ResidualProblem *problem) {
     }
 }
 
-void draw_norm_weight(Random *random, ResidualProblem *problem, df_dtype dtype) {
-    problem->norm_dtype = dtype;
-    problem->norm_weight = random_floats(random, residual_channels(problem), -0.5F, 1.5F, dtype);
-}
-
 ResidualProblem random_residual(Random *random, ResidualShape shape, ResidualTypes types,
                                 WriteForm form, int32_t tokens) {
     ResidualProblem problem = {.shape = shape, .types = types, .form = form, .tokens = tokens};
@@ -50,7 +45,7 @@ ResidualProblem random_residual(Random *random, ResidualShape shape, ResidualTyp
         }
     }
     problem.norm_adds_one = random_one_in(random, 2);
-    draw_norm_weight(random, &problem, types.activations);
+    problem.norm_weight = random_floats(random, channels, -0.5F, 1.5F, types.activations);
     if (form != NO_WRITE) {
         add_write(random, &problem);
     }
@@ -111,7 +106,7 @@ static df_residual_weights place_residual_weights(Device *device, const Residual
                                                   Placement placement) {
     int64_t channels = residual_channels(p);
     df_dtype dtype = p->types.weights;
-    Tensor norm = tensor_create(device, p->norm_dtype,
+    Tensor norm = tensor_create(device, p->types.activations,
                                 rows_extent(1, channels, 0, gap_of(placement)), p->norm_weight);
     return (df_residual_weights){
         .streams = p->shape.streams,

@@ -7,7 +7,7 @@
 
 typedef struct ResidualTypes {
     df_dtype streams;
-    df_dtype activations; /* the other inputs and the outputs */
+    df_dtype activations; /* the other inputs, the outputs and the norm's weight */
     df_dtype weights;     /* of the mix */
 } ResidualTypes;
 
@@ -17,7 +17,6 @@ typedef struct ResidualProblem {
     WriteForm form;
     int32_t tokens, top_k, expert_count;
     bool norm_adds_one;
-    df_dtype norm_dtype; /* at first that of the activations */
     float *streams, *inject, *block, *shared, *shared_gate, *experts, *expert_weights;
     int32_t *expert_rows;
     float *norm_weight, *down, *up, *inject_weight;
@@ -47,7 +46,6 @@ static inline ResidualTypes uniform_types(df_dtype dtype) {
 
 ResidualProblem random_residual(Random *random, ResidualShape shape, ResidualTypes types,
                                 WriteForm form, int32_t tokens);
-void draw_norm_weight(Random *random, ResidualProblem *problem, df_dtype dtype);
 /* Names a case after its problem. */
 void begin_residual_case(Check *check, const char *what, ResidualShape shape, ResidualTypes types,
                          WriteForm form, int32_t tokens);

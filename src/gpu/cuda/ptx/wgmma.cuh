@@ -80,32 +80,6 @@ DF_KERNEL_FN void wgmma_8_columns(Sums &sums, const Fragment &a, uint64_t descri
     }
 }
 
-#define DF_WGMMA_FROM_SHARED(TYPE)                                                                 \
-    if constexpr (kColumns == 64) {                                                                \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE " {" DF_FIRST_32  \
-                     "}, %32, %33, 1, 1, 1, 0, 0;"                                                 \
-                     : DF_SUMS_4(0)                                                                \
-                     : "l"(a), "l"(b));                                                            \
-    } else {                                                                                       \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n88k16.f32." TYPE "." TYPE " {" DF_FIRST_32  \
-                     ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43}"               \
-                     ", %44, %45, 1, 1, 1, 0, 0;"                                                  \
-                     : DF_SUMS_4(0), DF_SUMS_1(4), "+f"(sums[5].pair[0].x),                        \
-                       "+f"(sums[5].pair[0].y), "+f"(sums[5].pair[1].x), "+f"(sums[5].pair[1].y)   \
-                     : "l"(a), "l"(b));                                                            \
-    }
-
-// sums += a b^T, with the left operand in shared memory too.
-template <bool kIsBf16, int kColumns>
-DF_KERNEL_FN void wgmma_from_shared(Sums *sums, uint64_t a, uint64_t b) {
-    static_assert(kColumns == 64 || kColumns == 88);
-    if constexpr (kIsBf16) {
-        DF_WGMMA_FROM_SHARED("bf16")
-    } else {
-        DF_WGMMA_FROM_SHARED("f16")
-    }
-}
-
 DF_KERNEL_FN void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DF_KERNEL_FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

@@ -62,10 +62,7 @@ __global__ __launch_bounds__(DF_NORM_MAX_THREADS, kHasExperts ? 1 : 2) void deco
     const __grid_constant__ df_residual_job given, df_norm_geometry geometry,
     const __grid_constant__ WeightPrefetch weight_prefetch) {
     __shared__ NormShared shared;
-    df_residual_job job = typed<kStreamsType, kType, kHasExperts>(given);
-    if (kVariant != DF_NORM_GENERAL && given.norm.type == DF_TYPE_F32) {
-        job.norm = known_as<DF_TYPE_F32>(job.norm);
-    }
+    const df_residual_job job = typed<kStreamsType, kType, kHasExperts>(given);
     const Place place = here();
     if (place.x >= job.tokens) {
         weight_prefetch.prefetch_share((place.x - job.tokens) * job.streams + place.y);
@@ -170,17 +167,12 @@ Kernel gate_and_mean_kernel("residual_gate", gate_kernel);
 
 constexpr int kNoType = -1;
 
-// The kType that `typed` may assume, if there is one. The decode kernels for aligned rows also take
-// a norm's weight of f32.
-int common_type(const df_residual_job &job, bool takes_f32_norm) {
-    const df_tensor norm = takes_f32_norm && job.norm.type == DF_TYPE_F32 ? df_tensor{} : job.norm;
-    int type = kNoType;
-    for (const df_tensor &tensor : {job.expert_outputs, job.block, job.shared, norm, job.xn}) {
-        if (!tensor.data) {
-            continue;
-        }
-        type = type == kNoType ? tensor.type : type;
-        if (tensor.type != type || tensor.column_bytes != df_type_bytes(type)) {
+// The kType that `typed` may assume, if there is one.
+int common_type(const df_residual_job &job) {
+    const df_tensor written = job.top_k > 0 ? job.expert_outputs : job.block;
+    const int type = written.data ? written.type : job.norm.type;
+    for (const df_tensor &tensor : {written, job.shared, job.norm, job.xn}) {
+        if (tensor.data && (tensor.type != type || tensor.column_bytes != df_type_bytes(type))) {
             return kNoType;
         }
     }
@@ -188,7 +180,7 @@ int common_type(const df_residual_job &job, bool takes_f32_norm) {
 }
 
 Kernel *decode_kernel_for(const df_residual_job &job, df_norm_variant variant) {
-    const int type = common_type(job, variant != DF_NORM_GENERAL);
+    const int type = common_type(job);
     if (type == kNoType || (job.r.type != type && job.r.type != DF_TYPE_F32)) {
         return nullptr;
     }
@@ -202,7 +194,7 @@ Kernel *decode_kernel_for(const df_residual_job &job, df_norm_variant variant) {
 Kernel &norm_kernel_for(const df_residual_job &job, df_norm_variant variant) {
     const int type = job.r.type;
     const bool is_typed = variant == DF_NORM_GENERAL && type != DF_TYPE_F32 && job.top_k == 0 &&
-                          common_type(job, false) == type;
+                          common_type(job) == type;
     return is_typed ? unaligned_kernels[type == DF_TYPE_F16] : norm_kernels[variant];
 }
 

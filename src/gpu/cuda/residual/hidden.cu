@@ -54,7 +54,7 @@ class Scales {
             const float other = shuffle_xor(total, mask);
             total += mask < lanes_ ? other : 0.0F;
         }
-        scale_ = quick_scale(job_, total);
+        scale_ = rsqrtf(f32_fma(total, job_.inverse_width, job_.norm_eps));
         store_global_if(is_stored_, stored_, scale_);
     }
 
@@ -73,37 +73,6 @@ class Scales {
     float scale_;
 };
 
-// The same for f16 sums, which come with the scale that their split's own squares give.
-class F16Scales {
-  public:
-    DF_KERNEL_FN F16Scales(const df_residual_job &job, const Partials &partials, int token,
-                           int first_split)
-        : job_(job), scales_(job, partials, token, first_split) {
-        const int split = first_split + static_cast<int>(threadIdx.x % kTeamLanes);
-        exists_ = kept(token < job.tokens && split < partials.splits);
-        squares_ = kept(df_tensor_at(partials.sums, token, partials.inject_column + DF_VEC).data +
-                        split * partials.split_bytes);
-    }
-
-    DF_KERNEL_FN void load() {
-        uint32_t squares = 0;
-        load_bits_if(exists_, squares_, sizeof(float), squares);
-        scales_.load();
-        undoing_ = fast_reciprocal(quick_scale(job_, f32_from_bits(squares)));
-    }
-
-    DF_KERNEL_FN float of_split(int index) const {
-        return scales_.of_split(index) * __shfl_sync(~0U, undoing_, index, kTeamLanes);
-    }
-
-  private:
-    const df_residual_job &job_;
-    Scales scales_;
-    const char *squares_;
-    int exists_;
-    float undoing_;
-};
-
 // For the sums of xn.
 struct NoScales {
     template <class... Arguments> DF_KERNEL_FN explicit NoScales(const Arguments &.../*unused*/) {}
@@ -117,8 +86,7 @@ DF_KERNEL_FN char *place_in_fragments(Words *fragments, int token, int column) {
     return reinterpret_cast<char *>(&lanes->word[column / DF_VEC % 2 * 2 + token / 8 % 2]);
 }
 
-// The pairs lie `step` bytes apart.
-template <int kType> DF_KERNEL_FN void store_halved(char *place, int step, Vec hidden) {
+template <int kType> DF_KERNEL_FN void store_as_fragments(char *place, Vec hidden) {
     DF_UNROLL
     for (float &value : hidden.value) {
         value *= 0.5F;
@@ -126,7 +94,7 @@ template <int kType> DF_KERNEL_FN void store_halved(char *place, int step, Vec h
     const Words pairs = narrow(kType, hidden).part[0];
     DF_UNROLL
     for (int i = 0; i < 4; i++) {
-        *reinterpret_cast<uint32_t *>(place + offset32(i, step)) = pairs.word[i];
+        *reinterpret_cast<uint32_t *>(place + i * sizeof(Words)) = pairs.word[i];
     }
 }
 
@@ -150,7 +118,7 @@ DF_KERNEL_FN Vec sum_over_teams(Vec sum, int teams, bool is_first) {
 template <int kType, class Factors>
 __global__ __launch_bounds__(kThreads, kType == DF_TYPE_F32 ? 2 : 4) void hidden_kernel(
     const __grid_constant__ df_residual_job job, const __grid_constant__ Partials partials,
-    const df_tensor hidden, const int teams, const bool as_fragments) {
+    const df_tensor hidden, const int teams) {
     let_later_kernels_start();
     const int team = static_cast<int>(threadIdx.x / kTeamLanes);
     const int lane = static_cast<int>(threadIdx.x % kTeamLanes);
@@ -162,7 +130,7 @@ __global__ __launch_bounds__(kThreads, kType == DF_TYPE_F32 ? 2 : 4) void hidden
     const int splits = kept(exists ? partials.splits - first : 0);
     char *vec =
         kept(df_tensor_at(partials.sums, token, column).data + first * partials.split_bytes);
-    char *to = kept(kType == DF_TYPE_F32 || !as_fragments
+    char *to = kept(kType == DF_TYPE_F32
                         ? df_tensor_at(hidden, token, column).data
                         : place_in_fragments(hidden_fragments(job, hidden, token), token, column));
     Factors scales(job, partials, token, first);
@@ -194,8 +162,7 @@ __global__ __launch_bounds__(kThreads, kType == DF_TYPE_F32 ? 2 : 4) void hidden
         store_vec<true>({to, 0, 0, hidden.type},
                         narrow(hidden.type, activate(down, job.inverse_streams)));
     } else if (column < job.rank) {
-        store_halved<kType>(to, as_fragments ? sizeof(Words) : sizeof(uint32_t),
-                            activate(down, job.inverse_streams));
+        store_as_fragments<kType>(to, activate(down, job.inverse_streams));
     } else if (column == partials.inject_column && job.inject_weight.data) {
         store_next_inject(job, token, down);
     }
@@ -205,13 +172,12 @@ __global__ __launch_bounds__(kThreads, kType == DF_TYPE_F32 ? 2 : 4) void hidden
 Kernel kernels[] = {{"residual_hidden_f32", hidden_kernel<DF_TYPE_F32, NoScales>},
                     {"residual_hidden_bf16", hidden_kernel<DF_TYPE_BF16, NoScales>},
                     {"residual_hidden_f16", hidden_kernel<DF_TYPE_F16, NoScales>}};
-Kernel scaling_kernels[] = {{"residual_hidden_streams_bf16", hidden_kernel<DF_TYPE_BF16, Scales>},
-                            {"residual_hidden_streams_f16", hidden_kernel<DF_TYPE_F16, F16Scales>}};
+Kernel scaling_kernel("residual_hidden_streams", hidden_kernel<DF_TYPE_BF16, Scales>);
 
 } // namespace
 
 df_status launch_hidden(const df_context *context, const df_residual_job &job,
-                        const Partials &partials, const df_tensor &hidden, bool as_fragments) {
+                        const Partials &partials, const df_tensor &hidden) {
     // A warp has two teams.
     const int needed = df_ceil_div(partials.splits, kTeamSplits);
     const int tokens = df_max(kTeams / 2 / needed, 1);
@@ -224,10 +190,9 @@ df_status launch_hidden(const df_context *context, const df_residual_job &job,
         uses_pdl(context) && job.tokens * job.rank > sm90::kMostCrowdedHiddenValues;
     const int bytes =
         df_max(kSumsBytes, is_crowded ? device.max_shared_bytes / (even_share + 1) : 0);
-    Kernel &kernel = partials.scales ? scaling_kernels[partials.sums.type == DF_TYPE_F16]
-                                     : kernels[partials.sums.type];
+    Kernel &kernel = partials.scales ? scaling_kernel : kernels[partials.sums.type];
     return kernel.launch(context, {grid, tokens * teams * kTeamLanes, bytes}, job, partials, hidden,
-                         teams, as_fragments);
+                         teams);
 }
 
 } // namespace df::residual

@@ -1,10 +1,9 @@
 // What the CUDA kernels of the gated residual share.
 //
 // A mix is down, hidden and up. Down splits its depth among blocks and leaves partial sums, hidden
-// adds them in a fixed order, and up ends with the gate and the mean. There are four sets of
+// adds them in a fixed order, and up ends with the gate and the mean. There are three sets of
 // kernels:
 //     mix_decode          a few tokens, with the weights held in registers
-//     mix_resident        small batches with 16-bit weights and four streams, on Hopper
 //     mix_prefill_16bit   prompts with 16-bit weights
 //     mix_prefill_f32     other prompts
 //
@@ -40,16 +39,6 @@ DF_INLINE int most_stream_splits(const df_residual_job &job) {
     return kMostSplits >> ((job.streams > 1) + (job.streams > 2) + (job.streams > 4));
 }
 
-// What makes the norm's weight its multiplier.
-DF_KERNEL_FN float norm_offset(const df_residual_job &job) {
-    return job.norm_adds_one ? 1.0F : 0.0F;
-}
-
-// The norm's scale, off the exact path.
-DF_KERNEL_FN float quick_scale(const df_residual_job &job, float squares) {
-    return rsqrtf(f32_fma(squares, job.inverse_width, job.norm_eps));
-}
-
 inline df_tensor packed(char *data, int type, int64_t columns) {
     return {data, columns * df_type_bytes(type), df_type_bytes(type), type};
 }
@@ -62,11 +51,8 @@ struct Operands {
 df_status launch_norm(const df_context *context, const df_residual_job *job);
 
 df_status launch_gate(const df_context *context, const df_residual_job *job);
-
-// From 16-bit sums, hidden values are halved, for up's tanh. They lie in rows, or as
-// hidden_fragments says.
 df_status launch_hidden(const df_context *context, const df_residual_job &job,
-                        const Partials &partials, const df_tensor &hidden, bool as_fragments);
+                        const Partials &partials, const df_tensor &hidden);
 
 int decode_splits(const df_residual_job &job, int type);
 bool fits_decode_kernels(const df_residual_job &job, int type);
@@ -102,8 +88,8 @@ inline int fewest_shares(int count, int most) {
     return df_ceil_div(count, df_ceil_div(count, df_max(most, 1)));
 }
 
-// Hidden values for the up kernel of mix_prefill_16bit lie as its warps hold them:
-// [16 tokens][16 columns][lane] fragments. This is the first of the tile that has
+// Hidden values for the up kernel of mix_prefill_16bit are halved, for its tanh, and lie as its
+// warps hold them: [16 tokens][16 columns][lane] fragments. This is the first of the tile that has
 // `token`.
 DF_KERNEL_FN Words *hidden_fragments(const df_residual_job &job, df_tensor hidden, int token) {
     return reinterpret_cast<Words *>(hidden.data) + offset32(token / tile::kBlock, 2 * job.rank);
@@ -130,13 +116,5 @@ df_status launch_prefill_16bit_down(const df_context *context, const df_residual
                                     Partials &partials);
 df_status launch_prefill_16bit_up(const df_context *context, const df_residual_job &job,
                                   const Partials &partials, const df_tensor &hidden);
-
-// Up can take the place of its kernel above, and then down too, if the job has no xn.
-bool fits_resident_down(const df_residual_job &job);
-bool fits_resident_up(const df_context *context, const df_residual_job &job);
-df_status launch_resident_down(const df_context *context, const df_residual_job &job,
-                               Partials &partials);
-df_status launch_resident_up(const df_context *context, const df_residual_job &job,
-                             const Partials &partials, const df_tensor &hidden);
 
 } // namespace df::residual

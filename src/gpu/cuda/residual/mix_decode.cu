@@ -457,7 +457,7 @@ df_status launch_mix_decode(const df_context *context, const df_residual_job &jo
         return chosen.window_up.launch(context, geometry, job, partials, hidden, share_bits,
                                        pdl_blocks);
     }
-    DF_TRY(launch_hidden(context, job, partials, hidden, false));
+    DF_TRY(launch_hidden(context, job, partials, hidden));
     return chosen.up.launch(context, geometry, job, partials, hidden, share_bits, pdl_blocks);
 }
 

@@ -28,26 +28,10 @@ struct Streams {
     static constexpr bool kIsXn = false;
 };
 
-// Streams for which `weighted` does not serve, as they are f16 or the norm's weight is f32.
-template <class Stored> struct WideStreams {
-    using Element = Stored;
-    static constexpr bool kIsXn = false;
-};
-
 template <class Stored> struct Xn {
     using Element = Stored;
     static constexpr bool kIsXn = true;
 };
-
-template <class Source> constexpr bool kIsWide = !Source::kIsXn && !std::is_same_v<Source, Streams>;
-
-// Only f16 streams leave the type of the norm's weight open: it is theirs, or f32.
-template <class Source> DF_KERNEL_FN df_tensor norm_of(const df_residual_job &job) {
-    if (std::is_same_v<Source, WideStreams<tile::F16>>) {
-        return job.norm;
-    }
-    return known_as < kIsWide<Source> ? DF_TYPE_F32 : DF_TYPE_BF16 > (job.norm);
-}
 
 // A table of `KERNEL<Source, kHopper>(name)`: [Hopper][the type of xn, or 0 for the streams].
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a template
@@ -61,17 +45,7 @@ template <class Source> DF_KERNEL_FN df_tensor norm_of(const df_residual_job &jo
         DF_PREFILL_KERNELS_FOR(NAME "_", KERNEL, false),                                           \
             DF_PREFILL_KERNELS_FOR(NAME "_hopper_", KERNEL, true)                                  \
     }
-// The same for wide streams, which only Hopper reads: [f16].
-#define DF_WIDE_PREFILL_KERNELS(NAME, KERNEL)                                                      \
-    {                                                                                              \
-        KERNEL<WideStreams<tile::Bf16>, true>(NAME "_hopper_wide_bf16"),                           \
-            KERNEL<WideStreams<tile::F16>, true>(NAME "_hopper_wide_f16")                          \
-    }
 // NOLINTEND(bugprone-macro-parentheses)
-
-inline bool has_wide_streams(const df_residual_job &job) {
-    return !job.xn.data && job.norm.type != DF_TYPE_BF16;
-}
 
 inline int source_index(const df_residual_job &job) { return job.xn.data ? job.xn.type : 0; }
 
@@ -132,7 +106,8 @@ struct WeightSource {
     df_status encode(int box_rows) {
         const int64_t row = tensor.row_bytes;
         if (box_rows < kOrderedRows) {
-            return encode_rows(&map, tensor, rows, depth, box_rows);
+            return encode_map(&map, tensor.data, depth,
+                              {{rows, row, box_rows}, {1, row, 1}, {1, row, 1}, {1, row, 1}});
         }
         return encode_map(&map, tensor.data, depth,
                           {{2, row, 2},
@@ -141,24 +116,6 @@ struct WeightSource {
                            {rows / kOrderedRows, kOrderedRows * row, box_rows / kOrderedRows}});
     }
 };
-
-// Without inject_weight, its place is taken by rows whose sums nobody reads.
-inline df_tensor inject_rows(const df_residual_job &job) {
-    return job.inject_weight.data ? job.inject_weight : job.down;
-}
-
-// These two end a row of 16-bit partial sums, by four lanes of its token.
-DF_KERNEL_FN void store_inject(bool condition, const Partials &partials, df_tensor row,
-                               uint32_t pair, int column = 0) {
-    column += partials.inject_column + tile::column_of_quarter(0);
-    store_bits_if(condition, df_tensor_at(row, 0, column).data, 4, pair);
-}
-
-// The copies fill the sector, whose reader would otherwise wait for the rest from memory.
-DF_KERNEL_FN void store_squares(bool condition, const Partials &partials, df_tensor row,
-                                float squares) {
-    store_inject(condition, partials, row, f32_bits(squares), DF_VEC);
-}
 
 // Up to a vec of 16-bit values, and then zeros.
 DF_KERNEL_FN void start_vec_copy(int count, uint32_t to, const char *from) {
@@ -237,10 +194,10 @@ template <bool kHopper, int kStages, int kStageBytes> class WeightRing {
     }
 
     // Fills one row of 64 values outside the ring.
-    DF_KERNEL_FN void copy_row(Words *to, const char *from, uint32_t bytes) const {
+    DF_KERNEL_FN void copy_row(Words *to, const char *from) const {
         if constexpr (kHopper) {
-            start_bulk_load(to, from, static_cast<int>(bytes), &filling_barrier());
-        } else if (threadIdx.x < bytes / sizeof(Words)) {
+            start_bulk_load(to, from, tile::kPanelRowBytes, &filling_barrier());
+        } else if (threadIdx.x < tile::kPanelRowBytes / sizeof(Words)) {
             start_vec_copy(DF_VEC, shared_offset(to + threadIdx.x),
                            from + threadIdx.x * sizeof(Words));
         }

@@ -4,8 +4,6 @@
 namespace df::residual {
 namespace {
 
-using tile::operator*;
-
 constexpr int kInjectRows = DF_MAX_STREAMS;
 constexpr int kStageBytes = kPanels * kPanelBytes + kInjectRows * tile::kPanelRowBytes;
 constexpr int kBoxBytes = kWarpTokens * tile::kPanelRowBytes;
@@ -49,30 +47,30 @@ struct WriteFactors {
 };
 
 // Writes to a slice of R at `row`. The slices of block and shared lie one and two boxes on.
-template <class Element, bool kFolds>
+template <bool kFolds>
 DF_KERNEL_FN void write_slice(uint32_t row, const WriteFactors &factors, Fragment &slice) {
     const Fragment blocks = tile::load_fragment(row + kBoxBytes);
     const Fragment shareds = kFolds ? tile::load_fragment(row + 2 * kBoxBytes) : Fragment{};
     DF_UNROLL
     for (int i = 0; i < 4; i++) {
-        const float2 stream = Element::unpack(slice.word[i]);
-        float2 block = Element::unpack(blocks.word[i]);
+        const float2 stream = tile::Bf16::unpack(slice.word[i]);
+        float2 block = tile::Bf16::unpack(blocks.word[i]);
         if (kFolds) {
-            const float2 shared = Element::unpack(shareds.word[i]);
+            const float2 shared = tile::Bf16::unpack(shareds.word[i]);
             block = {residual_fold(block.x, factors.shared_weights[i % 2], shared.x),
                      residual_fold(block.y, factors.shared_weights[i % 2], shared.y)};
         }
-        slice.word[i] = Element::pack({residual_write(stream.x, factors.gains[i % 2], block.x),
-                                       residual_write(stream.y, factors.gains[i % 2], block.y)});
+        slice.word[i] = tile::Bf16::pack({residual_write(stream.x, factors.gains[i % 2], block.x),
+                                          residual_write(stream.y, factors.gains[i % 2], block.y)});
     }
 }
 
-template <class Element, bool kFolds>
+template <bool kFolds>
 DF_KERNEL_FN void write_panel(const uint32_t (&rows)[kSlices], const WriteFactors &factors,
                               Fragment (&panel)[kSlices]) {
     DF_UNROLL
     for (int slice = 0; slice < kSlices; slice++) {
-        write_slice<Element, kFolds>(rows[slice], factors, panel[slice]);
+        write_slice<kFolds>(rows[slice], factors, panel[slice]);
     }
     DF_UNROLL
     for (int slice = 0; slice < kSlices; slice++) {
@@ -82,8 +80,6 @@ DF_KERNEL_FN void write_panel(const uint32_t (&rows)[kSlices], const WriteFactor
 
 // A warp's own ring. A stage is a box of R, and on Hopper the boxes that are to be written to it.
 template <class Source, bool kHopper> class InputRing {
-    using Element = typename Source::Element;
-
   public:
     DF_KERNEL_FN InputRing(const df_residual_job &job, const Sources &sources, uint32_t rings,
                            Mbarrier (&full)[kPrefillWarps][kMostInputStages], int warp, int stream)
@@ -147,8 +143,8 @@ template <class Source, bool kHopper> class InputRing {
         }
         if constexpr (kHopper) {
             if (writes()) {
-                folds() ? write_panel<Element, true>(rows, factors, panel)
-                        : write_panel<Element, false>(rows, factors, panel);
+                folds() ? write_panel<true>(rows, factors, panel)
+                        : write_panel<false>(rows, factors, panel);
                 publish_to_bulk_copies();
                 warp_barrier();
                 if (is_elected()) {
@@ -180,45 +176,21 @@ template <class Source, bool kHopper> class InputRing {
     Cursor reading_;
 };
 
-// Multiplies a panel of R by the norm's bf16 weights at `row`.
-DF_KERNEL_FN void weigh_pairs(const df_residual_job &job, const Words *row,
-                              Fragment (&panel)[kSlices]) {
+// Adds a panel of R to its tokens' squares, and multiplies it by the norm's weights at `row`.
+DF_KERNEL_FN void weigh_panel(const df_residual_job &job, uint32_t row, Fragment (&panel)[kSlices],
+                              float2 (&squares)[2]) {
     // Every row of these fragments is the same 16 bytes.
-    const uint32_t address = shared_offset(row) + tile::lane_index() / 8 * sizeof(Words);
+    const uint32_t address = row + tile::lane_index() / 8 * sizeof(Words);
     const Fragment weights[2] = {tile::load_fragment(address),
                                  tile::load_fragment(address + 4 * sizeof(Words))};
     DF_UNROLL
     for (int i = 0; i < 4 * kSlices; i++) {
         uint32_t &word = panel[i / 4].word[i % 4];
+        const float2 pair = tile::Bf16::unpack(word);
+        squares[i % 2] = {f32_fma(pair.x, pair.x, squares[i % 2].x),
+                          f32_fma(pair.y, pair.y, squares[i % 2].y)};
         word = weighted(job, word, weights[i / 8].word[i / 2 % 4]);
     }
-}
-
-// The same in f32, for weights of kType. For f16, each token also has a scale.
-template <class Element, int kType>
-DF_KERNEL_FN void weigh_in_f32(const df_residual_job &job, const Words *row,
-                               const float (&scales)[2], Fragment (&panel)[kSlices]) {
-    const float offset = norm_offset(job);
-    DF_UNROLL
-    for (int i = 0; i < 2 * kSlices; i++) {
-        const int pair = 4 * i + tile::lane_index() % 4;
-        const float2 weights = kType == DF_TYPE_F32
-                                   ? reinterpret_cast<const float2 *>(row)[pair]
-                                   : Element::unpack(reinterpret_cast<const uint32_t *>(row)[pair]);
-        const float2 multipliers = {weights.x + offset, weights.y + offset};
-        DF_UNROLL
-        for (int half = 0; half < 2; half++) {
-            uint32_t &word = panel[i / 2].word[i % 2 * 2 + half];
-            const float2 product = Element::unpack(word) * multipliers;
-            word = Element::pack(Element::kType == DF_TYPE_F16 ? product * scales[half] : product);
-        }
-    }
-}
-
-DF_KERNEL_FN float token_total(float2 squares) {
-    float total = squares.x + squares.y;
-    total += shuffle_xor(total, 1);
-    return total + shuffle_xor(total, 2);
 }
 
 // The 8 rows of inject_weight fill only the first half of `sums`.
@@ -244,7 +216,9 @@ DF_KERNEL_FN void store_partials(const df_residual_job &job, const Partials &par
     const int rows = df_min(job.rank - first_row, part_rows);
     DF_UNROLL
     for (int half = 0; half < 2; half++) {
-        const float total = token_total(squares[half]);
+        float total = squares[half].x + squares[half].y;
+        total += shuffle_xor(total, 1);
+        total += shuffle_xor(total, 2);
         const int token = first_token + tile::row_of_quarter(half);
         if (token >= job.tokens) {
             continue;
@@ -258,23 +232,25 @@ DF_KERNEL_FN void store_partials(const df_residual_job &job, const Partials &par
                             narrow(Element::kType, vec_of_sums(sums, i, half)),
                             rows - i * kOrderedRows);
         }
-        store_inject(blockIdx.z == 0, partials, row, Element::pack(inject_sums.pair[half]));
-        store_squares(blockIdx.z == 0, partials, row, total);
+        const df_tensor inject =
+            df_tensor_at(row, 0, partials.inject_column + tile::column_of_quarter(0));
+        store_bits_if(blockIdx.z == 0, inject.data, 4, Element::pack(inject_sums.pair[half]));
+        // This also fills the sector, whose reader would otherwise wait for the rest from memory.
+        store_bits_if(blockIdx.z == 0, inject.data + sizeof(Words), 4, f32_bits(total));
     }
 }
 
 template <bool kHopper> using Ring = WeightRing<kHopper, kWeightStages<kHopper>, kStageBytes>;
-using NormRow = Words[kPanel * sizeof(float) / sizeof(Words)];
+using NormRow = Words[tile::kPanelRowBytes / sizeof(Words)];
 
 template <class Source, bool kHopper>
 DF_KERNEL_FN void fill_weights(Ring<kHopper> &ring, const df_residual_job &job,
                                const Sources &sources, NormRow *norm_rows, int channel) {
     const int rows = sources.part_rows + kInjectRows;
-    const df_tensor norm = df_tensor_at(norm_of<Source>(job), 0, channel);
-    const int norm_bytes = Source::kIsXn ? 0 : kPanel * df_type_bytes(norm.type);
-    if (ring.begin_fill(rows * tile::kPanelRowBytes + norm_bytes)) {
+    if (ring.begin_fill(rows * tile::kPanelRowBytes + (Source::kIsXn ? 0 : sizeof(NormRow)))) {
         if (!Source::kIsXn) {
-            ring.copy_row(norm_rows[ring.filling_stage()], norm.data, norm_bytes);
+            ring.copy_row(norm_rows[ring.filling_stage()],
+                          df_tensor_at(known_as<DF_TYPE_BF16>(job.norm), 0, channel).data);
         }
         ring.template copy<kHeldRank>(0, sources.down,
                                       static_cast<int>(blockIdx.z) * sources.part_rows, channel);
@@ -288,60 +264,9 @@ template <class Source, bool kHopper> struct DownSums {
     using Element = typename Source::Element;
     using Engine = typename Ring<kHopper>::Engine;
 
-    static constexpr bool kIsScaled = std::is_same_v<Source, WideStreams<tile::F16>>;
-    static constexpr float kFirstScale = 0x1p64F; // more than any norm_eps allows
-    static constexpr float kSlack = 8.0F;         // which makes a change of scale rare
-
     Sums down[kPanels * kSlices] = {};
     Sums inject = {};
     float2 squares[2] = {};
-    float scales[2] = {kFirstScale, kFirstScale}; // what the sums are multiplied by, if kIsScaled
-
-    // Adds a panel of R to its tokens' squares, and multiplies it by the norm's weights at `row`.
-    DF_KERNEL_FN void weigh(const df_residual_job &job, const Words *row,
-                            Fragment (&panel)[kSlices]) {
-        DF_UNROLL
-        for (int i = 0; i < 4 * kSlices; i++) {
-            const float2 pair = Element::unpack(panel[i / 4].word[i % 4]);
-            squares[i % 2] = {f32_fma(pair.x, pair.x, squares[i % 2].x),
-                              f32_fma(pair.y, pair.y, squares[i % 2].y)};
-        }
-        if (kIsScaled) {
-            keep_in_range(job, false);
-        }
-        if (!kIsWide<Source>) {
-            weigh_pairs(job, row, panel);
-        } else if (norm_of<Source>(job).type == DF_TYPE_F32) {
-            weigh_in_f32<Element, DF_TYPE_F32>(job, row, scales, panel);
-        } else {
-            weigh_in_f32<Element, Element::kType>(job, row, scales, panel);
-        }
-    }
-
-    // f16 lacks the range for R norm_weight. So a token's operands are scaled by no more than the
-    // norm's scale for its columns so far, as an online softmax does with its maximum. The last
-    // call leaves the sums with just that scale.
-    DF_KERNEL_FN void keep_in_range(const df_residual_job &job, bool is_last) {
-        float ratios[2];
-        DF_UNROLL
-        for (int half = 0; half < 2; half++) {
-            const float most = quick_scale(job, token_total(squares[half]));
-            const float next = is_last ? most : scales[half] > most ? most / kSlack : scales[half];
-            ratios[half] = next == scales[half] ? 1.0F : __fdividef(next, scales[half]);
-            scales[half] = next;
-        }
-        if (__any_sync(~0U, ratios[0] != 1.0F || ratios[1] != 1.0F)) {
-            DF_UNROLL
-            for (int i = 0; i < 4 * kPanels * kSlices; i++) {
-                float2 &pair = down[i / 4].pair[i % 4];
-                pair = pair * ratios[i % 2];
-            }
-            inject.pair[0] = inject.pair[0] * ratios[0];
-            inject.pair[1] = inject.pair[1] * ratios[1];
-        }
-        Engine::pin(down);
-        tile::pin_8_columns(inject);
-    }
 
     template <int kRows>
     DF_KERNEL_FN void start_products(Fragment (&panel)[kSlices], uint32_t stage) {
@@ -449,7 +374,7 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
         const uint32_t free_stage = inputs.take(column, factors, panel);
         const uint32_t stage = ring.acquire();
         if (!Source::kIsXn) {
-            sums.weigh(job, norm_rows[ring.reading_stage()], panel);
+            weigh_panel(job, shared_offset(norm_rows[ring.reading_stage()]), panel, sums.squares);
         }
         // Hopper refills during its products, when the write has left and the other warps have
         // caught up. With fewer stages that would be too late.
@@ -457,8 +382,7 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
             refill(free_stage, column + kPanel, column + kPanel);
         }
         turns.take();
-        // After keep_in_range, this branch would make the compiler serialise the products.
-        if (kHopper && !sums.kIsScaled && sources.part_rows == kShortPart) {
+        if (kHopper && sources.part_rows == kShortPart) {
             sums.template start_products<kShortPart>(panel, stage);
         } else {
             sums.template start_products<kHeldRank>(panel, stage);
@@ -469,9 +393,6 @@ DF_KERNEL_FN void down_product(const df_residual_job &job, const Partials &parti
         }
         sums.finish_products(panel);
         ring.release();
-    }
-    if (sums.kIsScaled) {
-        sums.keep_in_range(job, true);
     }
     store_partials<Source>(job, partials, first_token_of(warp), sources.part_rows, sums.down,
                            sums.inject, sums.squares);
@@ -493,7 +414,6 @@ template <class Source, bool kHopper> Kernel kernel_of(const char *name) noexcep
 }
 
 Kernel kernels[2][3] = DF_PREFILL_KERNELS("residual_mix_prefill_down", kernel_of);
-Kernel wide_kernels[] = DF_WIDE_PREFILL_KERNELS("residual_mix_prefill_down", kernel_of);
 
 df_status encode_maps(const df_residual_job &job, Sources &sources) {
     DF_TRY(sources.down.encode(sources.part_rows));
@@ -504,13 +424,14 @@ df_status encode_maps(const df_residual_job &job, Sources &sources) {
                        none,
                        {job.streams, job.stream_bytes, 1},
                        {job.tokens, job.r.row_bytes, kWarpTokens}}));
-    const auto encode_written = [&](CUtensorMap *map, df_tensor rows) {
+    const auto encode_rows = [&](CUtensorMap *map, df_tensor rows) {
         return job.inject.data && rows.data
-                   ? encode_rows(map, rows, job.tokens, job.width, kWarpTokens)
+                   ? encode_map(map, rows.data, job.width,
+                                {none, none, none, {job.tokens, rows.row_bytes, kWarpTokens}})
                    : DF_OK;
     };
-    DF_TRY(encode_written(&sources.block, job.block));
-    return encode_written(&sources.shared, job.shared);
+    DF_TRY(encode_rows(&sources.block, job.block));
+    return encode_rows(&sources.shared, job.shared);
 }
 
 } // namespace
@@ -519,8 +440,10 @@ df_status launch_prefill_16bit_down(const df_context *context, const df_residual
                                     Partials &partials) {
     const bool hopper = uses_hopper_kernels(context);
     const int channels = job.streams * padded_width(job);
-    Sources sources = {{{}, job.down, job.rank, channels},
-                       {{}, inject_rows(job), job.streams, channels}};
+    // Without inject_weight, its place is taken by rows whose sums nobody reads.
+    Sources sources = {
+        {{}, job.down, job.rank, channels},
+        {{}, job.inject_weight.data ? job.inject_weight : job.down, job.streams, channels}};
     const int rank_parts = df_ceil_div(job.rank, kHeldRank);
     sources.part_rows = rank_parts * kShortPart >= job.rank ? kShortPart : kHeldRank;
     if (hopper) {
@@ -534,8 +457,7 @@ df_status launch_prefill_16bit_down(const df_context *context, const df_residual
     partials.splits_a_stream = fewest_shares(
         padded_width(job) / kPanel, df_min(most_splits / job.streams, most_stream_splits(job)));
     partials.splits = job.streams * partials.splits_a_stream;
-    Kernel &kernel = has_wide_streams(job) ? wide_kernels[job.r.type == DF_TYPE_F16]
-                                           : kernels[hopper][source_index(job)];
+    Kernel &kernel = kernels[hopper][source_index(job)];
     Geometry geometry = tiles.geometry(partials.splits, kernel.typical_shared_bytes());
     geometry.grid.z = rank_parts;
     return kernel.launch(context, geometry, job, partials, sources);

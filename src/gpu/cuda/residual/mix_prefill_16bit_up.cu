@@ -52,35 +52,17 @@ template <class Stage> struct Step {
     }
 };
 
-// A lane's xn for its sums of one step, [token][vec], but for each token's factor. Wide streams
-// still lack the norm's weights too.
+// A lane's xn for its sums of one step, [token][vec], but for each token's factor.
 template <class Source, class Stage> struct Weighted {
     Words vecs[2][kVecs<Stage>];
     float factors[2]; // the norm's scale over 2 n
-    StoredVec norm_weights[kVecs<Stage>];
-
-    DF_KERNEL_FN Vec input_of(const df_residual_job &job, int half, int vec) const {
-        constexpr int kType = Source::Element::kType;
-        Vec input = widen(kType, {{vecs[half][vec]}});
-        if (kIsWide<Source>) {
-            const Vec weights = norm_of<Source>(job).type == DF_TYPE_F32
-                                    ? widen(DF_TYPE_F32, norm_weights[vec])
-                                    : widen(kType, norm_weights[vec]);
-            DF_UNROLL
-            for (int j = 0; j < DF_VEC; j++) {
-                input.value[j] *= weights.value[j] + norm_offset(job);
-            }
-        }
-        return input;
-    }
 
     // sigmoid(x) is (tanh(x / 2) + 1) / 2, and the hardware's tanh is as close as 16 bits need.
-    DF_KERNEL_FN void add_gated(const df_residual_job &job, const Sums *half_gates,
-                                Vec (&mixed)[2][kVecs<Stage>]) const {
+    DF_KERNEL_FN void add_gated(const Sums *half_gates, Vec (&mixed)[2][kVecs<Stage>]) const {
         DF_UNROLL
         for (int i = 0; i < 2 * kVecs<Stage>; i++) {
             const float factor = factors[i % 2];
-            const Vec input = input_of(job, i % 2, i / 2);
+            const Vec input = widen(Source::Element::kType, {{vecs[i % 2][i / 2]}});
             Vec gate = vec_of_sums(half_gates, i / 2, i % 2);
             DF_UNROLL
             for (int j = 0; j < DF_VEC; j++) {
@@ -129,28 +111,21 @@ template <class Source, class Stage> class Input {
             }
         }
         DF_UNROLL
-        for (int vec = 0; vec < kVecs<Stage> && kWeighs; vec++) {
+        for (int vec = 0; vec < kVecs<Stage> && !Source::kIsXn; vec++) {
             norm_weights_[vec] = reinterpret_cast<const Words *>(
                 norm_ + step.channel(job_) * kElementBytes)[vec * kNextVec];
         }
     }
 
     // xn for the step that was loaded, which frees the loads for the next.
-    DF_KERNEL_FN Weighted<Source, Stage> take(Step<Stage> step) const {
+    DF_KERNEL_FN Weighted<Source, Stage> take() const {
         Weighted<Source, Stage> xn;
-        DF_UNROLL
-        for (int vec = 0; vec < kVecs<Stage> && kIsWide<Source>; vec++) {
-            df_tensor norm = norm_of<Source>(job_);
-            norm.data = norm_;
-            xn.norm_weights[vec] =
-                load_vec<true>(df_tensor_at(norm, 0, step.channel(job_) + vec * kOrderedRows));
-        }
         DF_UNROLL
         for (int i = 0; i < 2 * kVecs<Stage>; i++) {
             Words &vec = xn.vecs[i % 2][i / 2];
             vec = inputs_[i % 2][i / 2];
             DF_UNROLL
-            for (int j = 0; j < 4 && kWeighs; j++) {
+            for (int j = 0; j < 4 && !Source::kIsXn; j++) {
                 vec.word[j] = weighted(job_, vec.word[j], norm_weights_[i / 2].word[j]);
             }
             xn.factors[i % 2] =
@@ -160,10 +135,8 @@ template <class Source, class Stage> class Input {
     }
 
   private:
-    static constexpr bool kWeighs = std::is_same_v<Source, Streams>;
-
     const df_residual_job &job_;
-    char *rows_[2], *norm_;
+    const char *rows_[2], *norm_;
     const float *scale_rows_[2];
     Words inputs_[2][kVecs<Stage>], norm_weights_[kVecs<Stage>];
     float scales_[2];
@@ -191,7 +164,7 @@ template <class Source, class Stage> class Mean {
 
     DF_KERNEL_FN void add(const Weighted<Source, Stage> &xn, const Sums *half_gates,
                           Step<Stage> step) {
-        xn.add_gated(job_, half_gates, sums_);
+        xn.add_gated(half_gates, sums_);
         if (step.stream + 1 < job_.streams) {
             return;
         }
@@ -349,7 +322,7 @@ DF_KERNEL_FN void up_product(const df_residual_job &job, const Partials &partial
     Step<Stage> next = {share.start, 0};
     input.load(next);
     const auto take_input = [&] {
-        const Weighted<Source, Stage> xn = input.take(next);
+        const Weighted<Source, Stage> xn = input.take();
         next.advance(job);
         if (next.column < share.end) {
             input.load(next);
@@ -410,7 +383,6 @@ template <class Stage> struct UpKernels {
 Kernel shallow_kernels[2][3] =
     DF_PREFILL_KERNELS("residual_mix_prefill_up", UpKernels<Shallow>::of);
 Kernel deep_kernels[2][3] = DF_PREFILL_KERNELS("residual_mix_prefill_deep_up", UpKernels<Deep>::of);
-Kernel wide_kernels[] = DF_WIDE_PREFILL_KERNELS("residual_mix_prefill_up", UpKernels<Shallow>::of);
 Kernel narrow_kernels[3] =
     DF_PREFILL_KERNELS_FOR("residual_mix_prefill_narrow_up_hopper_", UpKernels<Narrow>::of, true);
 
@@ -420,7 +392,7 @@ df_status launch_prefill_16bit_up(const df_context *context, const df_residual_j
                                   const Partials &partials, const df_tensor &hidden) {
     const bool hopper = uses_hopper_kernels(context);
     // Narrow steps are less efficient, so they pay only if every block has a single one a stream.
-    const bool is_narrow = hopper && job.rank <= kHeldRank && !has_wide_streams(job) &&
+    const bool is_narrow = hopper && job.rank <= kHeldRank &&
                            padded_width(job) / Narrow::kColumns <= TokenTiles(job).most_shares();
     const int columns = is_narrow ? Narrow::kColumns : kPanel;
     WeightSource up = {{}, job.up, job.streams * padded_width(job), job.rank};
@@ -430,8 +402,7 @@ df_status launch_prefill_16bit_up(const df_context *context, const df_residual_j
     Kernel *kernels = is_narrow              ? narrow_kernels
                       : job.rank > kHeldRank ? deep_kernels[hopper]
                                              : shallow_kernels[hopper];
-    Kernel &kernel = has_wide_streams(job) ? wide_kernels[job.r.type == DF_TYPE_F16]
-                                           : kernels[source_index(job)];
+    Kernel &kernel = kernels[source_index(job)];
     // Hopper's blocks have one warpgroup, not two, if that leaves them no more steps.
     const int steps = padded_width(job) / columns;
     const TokenTiles halved(job, true);

@@ -377,7 +377,7 @@ df_status launch_mix_prefill_f32(const df_context *context, const df_residual_jo
     Geometry down = tiles.geometry(row_tiles, bytes);
     down.grid.z = partials.splits;
     DF_TRY(chosen.down.launch(context, down, job, partials));
-    DF_TRY(launch_hidden(context, job, partials, hidden, false));
+    DF_TRY(launch_hidden(context, job, partials, hidden));
     const int shares = fewest_shares(df_ceil_div(job.width, kOrderedRows), tiles.most_shares());
     return chosen.up.launch(context, tiles.geometry(shares, bytes), job, hidden);
 }

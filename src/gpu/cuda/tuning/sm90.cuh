@@ -54,15 +54,4 @@ constexpr int kMostHalfTileTokens = 512;
 // A single half tile leaves the hidden kernel few rows to add, so it bears more splits.
 constexpr int kMostHalfTileSplits = 56;
 
-// Up to this many tokens the kernels with resident weights are faster. With more, down takes longer
-// to store its partial sums than it has saved.
-constexpr int kMostResidentTokens = 32;
-
-// Their up kernel loads its weights on the multiprocessors that these splits of down leave it.
-constexpr int kMostResidentSplits = 40;
-
-// Streams of f16, or with a norm's weight of f32, cost a prompt's kernels more instructions. Up to
-// this many tokens they store xn instead.
-constexpr int kMostWideXnTokens = 128;
-
 } // namespace df::sm90
