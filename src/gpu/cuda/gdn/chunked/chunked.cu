@@ -135,7 +135,6 @@ size_t workspace_bytes(const df_context *context, const df_job &job) {
     df_job any = job;
     any.batch.checkpoints = 1;
     Segment segment = shape_segment(context, any);
-    segment.may_reflect = false;
     segment.has_scouts = pays_to_scout(context, any, segment, chunk_count(any.batch));
     segment.may_reflect = true;
     // The largest batch must ask for as much as any other, though its segments are shorter.
@@ -146,7 +145,7 @@ size_t workspace_bytes(const df_context *context, const df_job &job) {
 
 df_status run(const df_context *context, const df_job &job) {
     Segment segment = shape_segment(context, job);
-    segment.has_scouts = most_prompts(job.batch) == 1 &&
+    segment.has_scouts = most_prompts(job.batch) == 1 && !segment.may_reflect &&
                          pays_to_scout(context, job, segment, chunk_count(job.batch));
     const int capacity = segment_capacity(job, segment);
     lay_out(job, capacity, reinterpret_cast<uintptr_t>(context->workspace), segment);

@@ -58,6 +58,10 @@ template <int kWarps> class Plan {
 
     DF_KERNEL_FN const Piece &piece(const Item &item) const { return pieces_[item.piece]; }
 
+    DF_KERNEL_FN int tokens_of(const Item &item) const {
+        return df_min(piece(item).sequence.length - item.token, kChunk);
+    }
+
   private:
     // The window kernel lets this one start only once all before them have ended, and it touches
     // nothing of the prompts'. So the two run side by side.

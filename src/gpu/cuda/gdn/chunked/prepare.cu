@@ -147,7 +147,7 @@ template <class Element, int kColumns> struct Block {
                     const int t = task % 2 * 32 + lane_index();
                     fit_beta_to_key<Element>(
                         shared.gates[side][task / 2], record(item, task / 2), t,
-                        df_min(shared.plan.piece(item).sequence.length - item.token, kChunk),
+                        shared.plan.tokens_of(item),
                         shared.inverses[task / 2][t / kBlock].row[t % kBlock][t % kBlock]);
                     warp_barrier();
                 }
@@ -180,8 +180,8 @@ template <class Element, int kColumns> struct Block {
             write_tail_gates(job, sequence, value_head(item, member), record(item, member));
         } else {
             write_gates<false>(job, value_head(item, member), sequence.begin + item.token,
-                               df_min(sequence.length - item.token, kChunk),
-                               shared.gates[side][member], record(item, member));
+                               shared.plan.tokens_of(item), shared.gates[side][member],
+                               record(item, member));
         }
     }
 

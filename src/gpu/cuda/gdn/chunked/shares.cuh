@@ -31,8 +31,8 @@ inline int multiprocessors_beside_scouts(const df_job &job, const Segment &segme
 // Whether one prompt of this many chunks should have scouts.
 inline bool pays_to_scout(const df_context *context, const df_job &job, const Segment &segment,
                           int chunks) {
-    const bool has_kernel = segment.is_hopper && segment.key_columns == kScoutColumns &&
-                            !job.per_channel && !segment.may_reflect;
+    const bool has_kernel =
+        segment.is_hopper && segment.key_columns == kScoutColumns && !job.per_channel;
     return has_kernel && uses_pdl(context) && chunks >= sm90::kLeastScoutedChunks &&
            sm90::scouts_pay(prepare_work_ns(job, segment) + scan_work_ns(job, segment),
                             multiprocessors_beside_scouts(job, segment), segment.key_columns);

@@ -90,9 +90,6 @@ template <class Element> struct Crew {
     DF_KERNEL_FN const df_sequence &sequence_of(const Item &item) const {
         return plan.piece(item).sequence;
     }
-    DF_KERNEL_FN int tokens_of(const Item &item) const {
-        return df_min(sequence_of(item).length - item.token, kChunk);
-    }
     DF_KERNEL_FN int record_number(const Item &item) const {
         return item.chunk * job.value_heads + item.first_head;
     }
@@ -145,9 +142,9 @@ template <class Element> struct Crew {
                                                    first);
             }
         }
-        shared.inputs.decays.start_copies(job, item.first_head, warp,
-                                          sequence.begin + item.token + first,
-                                          tokens_of(item) - first, segment.decay_vecs_are_aligned);
+        shared.inputs.decays.start_copies(
+            job, item.first_head, warp, sequence.begin + item.token + first,
+            plan.tokens_of(item) - first, segment.decay_vecs_are_aligned);
     }
 
     DF_KERNEL_FN void look_ahead(const Item &item, int task, ChunkGates &gates) const {
@@ -160,7 +157,7 @@ template <class Element> struct Crew {
             }
         } else if (task == DF_K + 1) {
             write_gates<true>(job, item.first_head, sequence_of(item).begin + item.token,
-                              tokens_of(item), gates, record(item));
+                              plan.tokens_of(item), gates, record(item));
         } else {
             shared.weights.load(job, item.first_head);
         }
@@ -201,7 +198,7 @@ template <class Element> struct Crew {
         const bool fits_beta = DF_RARELY(segment.may_reflect && job.normalize_qk);
         const float square = fits_beta ? round_keys(keys) : 1.0F;
         shared.inputs.decays.take(decays, job, shared.weights, warp);
-        end_decays(decays, tokens_of(item) - kWarpTokens * warp);
+        end_decays(decays, plan.tokens_of(item) - kWarpTokens * warp);
         store_channels(shared.totals[warp], total_of_good_tokens(item, keys[0], decays));
         if (DF_RARELY(!stops_only_at_ends(job.batch) && has_stop(item))) {
             StopRecord &stop = segment.stops[item.index];
@@ -214,7 +211,7 @@ template <class Element> struct Crew {
         barrier(); // the inputs have been read, too
         if (fits_beta && lane_index() % 4 == 0) {
             fit_beta_to_key<Element>(gates, record(item), kWarpTokens * warp + lane_index() / 4,
-                                     tokens_of(item), square);
+                                     plan.tokens_of(item), square);
         }
         write_decayed_keys<Element>(segment.decayed[item.index], warp, keys[0], decays,
                                     decay_over(kGroups - 1, -1));
@@ -257,7 +254,7 @@ template <class Element> struct Crew {
         if (DF_RARELY(__any_sync(~0U, !isfinite(sum)))) {
             const int first_bad =
                 df_min(replace_bad_values(keys, 0.0F), replace_bad_values(decays, 1.0F));
-            spoil_record(record(item), first_bad, tokens_of(item));
+            spoil_record(record(item), first_bad, plan.tokens_of(item));
             total = total_decay(decays);
         }
         return total;
@@ -267,8 +264,8 @@ template <class Element> struct Crew {
     DF_KERNEL_FN bool has_stop(const Item &item) const {
         const df_sequence &sequence = sequence_of(item);
         df_stop_walk walk = df_walk_stops(&job.batch, sequence, item.token);
-        return df_next_stop(&job.batch, sequence, &walk, item.token + tokens_of(item) - 1).slot >=
-               0;
+        return df_next_stop(&job.batch, sequence, &walk, item.token + plan.tokens_of(item) - 1)
+                   .slot >= 0;
     }
 
     DF_KERNEL_FN void write_tail(const Item &item) const {
@@ -278,7 +275,7 @@ template <class Element> struct Crew {
         prepare_tail_run<Element, kRunTokens>(job, sequence, strip_of(item, warp % 2),
                                               warp / 2 * kRunTokens, rows[warp % 2]);
         DF_NO_UNROLL
-        for (int t = kGroups - 1 - warp; t < tokens_of(item); t += kGroups) {
+        for (int t = kGroups - 1 - warp; t < plan.tokens_of(item); t += kGroups) {
             write_tail_decays(job, sequence, item.first_head, t, rows[kTailDecays]);
         }
         if (warp == kGroups / 2) {
