@@ -6,7 +6,7 @@ import signal
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import product
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -51,14 +51,16 @@ def _check(engines: dict[str, tuple[Any, Connection]]) -> None:
 
 
 def _compare(workload: str, engines: dict[str, tuple[Any, Connection]]) -> list[Row]:
+    """Stops and removes each engine after its turn."""
     rows: dict[str, Row] = {}
-    for name, (process, child) in engines.items():
+    for name, (process, child) in list(engines.items()):
         child.send("go")
         results = _receive(name, process, child)
         print(workload, name, results, file=sys.stderr, flush=True)
         for case, value in results.items():
             rows.setdefault(case, {"case": f"{workload}: {case}"})[name] = value
         _stop(process)
+        del engines[name]
     return list(rows.values())
 
 
@@ -73,15 +75,18 @@ def take_turns(
     """
     context = multiprocessing.get_context("spawn")
     started: dict[str, dict[str, tuple[Any, Connection]]] = {row: {} for row in workloads}
-    with ExitStack() as stack:
+    try:
         for row, name in product(workloads, names):
             ours, theirs = context.Pipe()
             arguments = (measure, name, workloads[row], theirs)
             process = context.Process(target=_in_own_group, args=arguments)
             process.start()
-            stack.callback(_stop, process)
-            theirs.close()
             started[row][name] = (process, ours)
+            theirs.close()
         for engines in started.values():
             _check(engines)
         return [row for load, engines in started.items() for row in _compare(load, engines)]
+    finally:
+        for engines in started.values():
+            for process, _ in engines.values():
+                _stop(process)
