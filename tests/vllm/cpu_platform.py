@@ -72,7 +72,20 @@ class NotACpuForOlmo(CpuPlatform):
         return config.model_type != "olmo_hybrid"
 
 
+def _keep_async_scheduling():
+    """It is the default on a GPU, and the CPU platform turns it off."""
+    update = CpuPlatform.check_and_update_config
+
+    def update_the_rest(config):
+        wanted = config.scheduler_config.async_scheduling
+        update(config)
+        config.scheduler_config.async_scheduling = wanted
+
+    CpuPlatform.check_and_update_config = staticmethod(update_the_rest)
+
+
 def install():
+    _keep_async_scheduling()
     CpuPlatform.get_attn_backend_cls = staticmethod(lambda *_, **__: f"{__name__}.Backend")
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # Binds memory to a NUMA node.
     torch.ops._C.cpu_topk_topp_exact = lambda *_: None  # Only the memory profile samples.

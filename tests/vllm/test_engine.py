@@ -73,6 +73,17 @@ def test_prefix_hits(tmp_path, state, drafts):
 
 
 @slow
+@pytest.mark.parametrize("drafts", [{}, {"speculative_config": DRAFTS}], ids=["plain", "drafts"])
+@pytest.mark.parametrize("steps_in_flight", [1, 3])
+def test_other_depths_of_scheduling(tmp_path, steps_in_flight, drafts):
+    depth = {"async_scheduling_depth": max(steps_in_flight, 2)}
+    llm = check_conversation(
+        trained(tmp_path), async_scheduling=steps_in_flight > 1, **depth, **drafts
+    )
+    assert llm.llm_engine.engine_core.engine_core.batch_queue_size == steps_in_flight
+
+
+@slow
 def test_hits_within_a_block(tmp_path):
     check_conversation(trained(tmp_path), prefix_match_unit=16, speculative_config=DRAFTS)
 

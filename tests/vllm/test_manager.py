@@ -99,8 +99,10 @@ def test_the_short_cuts_change_no_decision(tmp_path, settings):
 
     llm = start(seeded("qwen3_5", tmp_path), max_num_batched_tokens=160, **settings)
     core = llm.llm_engine.engine_core.engine_core
-    long_ways = ("remove_skipped_blocks", "get_num_blocks_to_allocate", "allocate_new_blocks")
-    for overlaps in (False, True):
+    caches = core.vllm_config.cache_config.enable_prefix_caching
+    long_ways = ["remove_skipped_blocks", "get_num_blocks_to_allocate", "allocate_new_blocks"]
+    long_ways += ["cache_blocks"] if caches else []
+    for overlaps in range(3):  # The steps that are scheduled ahead of the one that runs.
         steps, calls = {}, {MambaManager: Counter(), PageManager: Counter()}
         for kind, counts in calls.items():
 
@@ -116,6 +118,6 @@ def test_the_short_cuts_change_no_decision(tmp_path, settings):
         assert all(
             0 < calls[PageManager][name] < calls[MambaManager][name] / 2 for name in long_ways
         )
-        if core.vllm_config.cache_config.enable_prefix_caching:
+        if caches:
             assert any(step["preempted"] for step in steps[PageManager])
             assert any(any(step["hits"]) for step in steps[PageManager])

@@ -73,6 +73,24 @@ class PageManager(MambaManager):  # type: ignore[misc]
         self._swept_at.pop(request_id, None)
         return new
 
+    def cache_blocks(
+        self,
+        request: Any,
+        num_tokens: int,
+        retention_interval: int | None = None,
+        *,
+        replay_boundaries: Sequence[int],
+    ) -> None:
+        # Past the prompt, only a block that has just filled is left to cache.
+        if (
+            request.num_computed_tokens > request.num_prompt_tokens
+            and num_tokens // self.block_size <= self.num_cached_block.get(request.request_id, 0)
+        ):
+            return
+        super().cache_blocks(
+            request, num_tokens, retention_interval, replay_boundaries=replay_boundaries
+        )
+
     def pop_blocks_for_free(self, request_id: str) -> list[Any]:
         self._room.pop(request_id, None)
         self._swept_at.pop(request_id, None)
