@@ -80,12 +80,15 @@ def timed_replays(steps: int) -> Iterator[Callable[[], float]]:
         yield mean
 
 
-def kernel_times(work: Callable[[], object]) -> dict[str, float]:
-    """The microseconds that `work` spends in each GPU kernel."""
+@contextmanager
+def timed_kernels() -> Iterator[Callable[[], dict[str, float]]]:
+    """Gives, once it has been left, the microseconds spent in each GPU kernel."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
-    events = (event for event in profile.key_averages() if event.device_time_total)
-    return {event.key: event.device_time_total for event in events}
+        yield lambda: {
+            event.key: event.device_time_total
+            for event in profile.key_averages()
+            if event.device_time_total
+        }
 
 
 def gdn_only(times: dict[str, float]) -> tuple[dict[str, float], dict[str, float]]:
@@ -93,9 +96,3 @@ def gdn_only(times: dict[str, float]) -> tuple[dict[str, float], dict[str, float
     ours = {name: spent for name, spent in times.items() if _OUR_KERNELS.search(name)}
     others = (name for name in times if name not in ours)
     return ours, {name: times[name] for name in others if _STOCK_KERNELS.search(name)}
-
-
-def gdn_kernels(work: Callable[[], object]) -> tuple[dict[str, float], dict[str, float]]:
-    """As `gdn_only`, in shares of the GPU's time."""
-    times = kernel_times(work)
-    return gdn_only({name: spent / sum(times.values()) for name, spent in times.items()})

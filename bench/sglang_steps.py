@@ -97,7 +97,9 @@ class StepTimer:
 
         with measures.timed_replays(STEPS) as graph_ms:
             work()
-        times = measures.kernel_times(work)
+        with measures.timed_kernels() as kernel_times:
+            work()
+        times = kernel_times()
         ours, stock = measures.gdn_only(times)
         print(f"Microseconds of {self.name} at {self.batch}:", json.dumps(times, indent=1))
         if bool(ours) == bool(stock) or bool(stock) != self.name.startswith("stock"):

@@ -9,12 +9,11 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from transformers import AutoConfig
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-from engine_measures import STEP_TOKENS, seed_weights, seeded_prompts
+from engine_measures import STEP_TOKENS, seeded_prompts
 
 
 def start(model: dict[str, Any], graph_sizes: list[int], **settings: Any) -> Any:
@@ -30,10 +29,10 @@ def start(model: dict[str, Any], graph_sizes: list[int], **settings: Any) -> Any
             enable_prefix_caching=False,
             gpu_memory_utilization=0.02,  # Only checked at the start: the cache's size is given.
             compilation_config={"mode": 0, **graphs},
+            worker_extension_cls="vllm_worker.Extension",
             **settings,
         )
-    with torch.inference_mode():
-        llm.apply_model(seed_weights)
+    llm.collective_rpc("seed_weights")
     return llm
 
 
@@ -107,11 +106,3 @@ def timed_scheduler(llm: Any, steps: int) -> Iterator[Callable[[], float]]:
     methods = {name: partial(timed, spans[name], getattr(scheduler, name)) for name in spans}
     with patch.multiple(scheduler, **methods):  # type: ignore[call-overload]
         yield lambda: sum(statistics.median(times[-steps:]) for times in spans.values())
-
-
-def state_bytes(llm: Any) -> int:
-    """What vLLM reserves for one request's GDN layers, padding and draft pages included."""
-    config = llm.llm_engine.vllm_config
-    layers = config.compilation_config.static_forward_context.values()
-    caches = (layer.get_kv_cache_config(config) for layer in layers if hasattr(layer, "A_log"))
-    return sum(cache.max_memory_usage_bytes(config) for cache in caches)

@@ -29,13 +29,15 @@ class Event:
         return (end.time - self.time) * 1e3
 
 
-def kernel_times(work):
+@contextlib.contextmanager
+def timed_kernels():
     """There is no profile of kernels on a CPU, so this names what the graph launches."""
     import cpu_graphs
 
     cpu_graphs.launched.clear()
-    work()
-    return {name.replace("Pages.", "df::"): float(n) for name, n in cpu_graphs.launched.items()}
+    times = {}
+    yield lambda: times
+    times |= {name.replace("Pages.", "df::"): float(n) for name, n in cpu_graphs.launched.items()}
 
 
 @pytest.mark.slow
@@ -50,7 +52,7 @@ def test_the_benchmark_runs(tmp_path):
     tiny |= {"num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
     tiny |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
     engine_measures.FOUR_LAYERS = engine_measures.QWEN3_5_4B = engine_measures.FOUR_LAYERS | tiny
-    engine_measures.STEP_TOKENS, engine_measures.kernel_times = 256, kernel_times
+    engine_measures.STEP_TOKENS, engine_measures.timed_kernels = 256, timed_kernels
     sglang_steps.STEPS, sglang_steps.SPARE_TOKENS = 2, 12
     sglang_offline.SETTINGS |= {"device": "cpu", "dtype": "float16"}
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = "float16"

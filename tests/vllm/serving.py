@@ -11,6 +11,11 @@ NEW_TOKENS = 48 if ON_GPU else 10
 # The mean error of a log-probability, over all requests. On a GPU it is that of bf16 activations.
 BOUND = 0.025 if ON_GPU else 1e-4
 
+CPU_SETTINGS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},
+}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 # Any model then accepts 0 to 3 drafts, and reports their true log-probabilities.
 AT_RANDOM = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.8, 0.6, 0.4]}
@@ -38,8 +43,7 @@ def engine_settings(folder, **changes):
         # The default kernels for experts download their code.
         settings |= {"gpu_memory_utilization": 0.02, "moe_backend": "triton"}
     else:
-        native = {"custom_ops": ["none"]}
-        settings |= {"dtype": "float32", "enforce_eager": True, "compilation_config": native}
+        settings |= CPU_SETTINGS
     return settings | changes
 
 
@@ -84,10 +88,13 @@ def converse(llm, text, shortest=1):
     return first, generate(llm, again, NEW_TOKENS // 2)
 
 
+def likeliest(said):
+    return [{token: entry.logprob for token, entry in step.items()} for step in said.logprobs]
+
+
 def _answer(output):
     said = output.outputs[0]
-    likeliest = [{token: entry.logprob for token, entry in step.items()} for step in said.logprobs]
-    return output.prompt_token_ids, said.token_ids, likeliest
+    return output.prompt_token_ids, said.token_ids, likeliest(said)
 
 
 def assert_close_to_transformers(folder, outputs, bound=BOUND):

@@ -201,10 +201,12 @@ def test_batch_invariance(tmp_path):
 
 @gpu
 def test_only_our_kernels_run(tmp_path):
-    from engine_measures import gdn_kernels
+    from engine_measures import gdn_only, timed_kernels
 
     llm = start(folder := trained(tmp_path), speculative_config=DRAFTS)
-    ours, stock = gdn_kernels(lambda: converse(llm, text_for(folder)))
+    with timed_kernels() as kernel_times:
+        converse(llm, text_for(folder))
+    ours, stock = gdn_only(kernel_times())
     print(*ours, sep="\n")
     assert ours
     assert not stock
