@@ -9,12 +9,16 @@ from typing import Any
 
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
+from deltafold.integrations.vllm.streaming import guard_streaming_requests
+
 
 class PageManager(MambaManager):  # type: ignore[misc]
     """Makes the same decisions as its base class, for groups without draft pages."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        # No other code of ours runs in the scheduler's process once the pages are decided on.
+        guard_streaming_requests(PageManager)
         self._room: dict[str, int] = {}  # The tokens that a request's blocks hold.
         self._swept_at: dict[str, int] = {}  # The block before which all that can go has gone.
 
