@@ -1,19 +1,15 @@
 """The benchmark's whole course at a tiny shape. Its figures mean nothing here."""
 
 import contextlib
-import json
-import multiprocessing
-import sys
-from functools import partial
 from unittest.mock import patch
 
 import pytest
 
 import deltafold as df
 import engine_measures
-import harness
 import vllm_engine
 import vllm_steps
+from benchmark_runs import TINY_MODEL, reported_rows
 from serving import CPU_SETTINGS, ON_GPU
 
 
@@ -34,23 +30,13 @@ def timed_kernels():
 @pytest.mark.skipif(ON_GPU, reason="run the benchmark itself")
 @pytest.mark.parametrize("workload", ["steps", "drafts", "ahead"])
 def test_the_benchmark_runs(tmp_path, workload):
-    tiny = {"vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64}
-    tiny |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-    tiny |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    vllm_steps.FOUR_LAYERS = vllm_steps.QWEN3_5_4B = engine_measures.FOUR_LAYERS | tiny
+    vllm_steps.FOUR_LAYERS = vllm_steps.QWEN3_5_4B = TINY_MODEL
     vllm_steps.CHECK_BYTES = vllm_steps.CACHE_BYTES = 64 << 20
     vllm_steps.WORKLOADS[workload] = vllm_steps.WORKLOADS[workload]._replace(cases=[(2, 32)])
     vllm_steps.STEP_TOKENS = vllm_engine.STEP_TOKENS = 256
     start = vllm_engine.LLM
     vllm_engine.LLM = lambda folder, **settings: start(folder, **settings | CPU_SETTINGS)
     engine_measures.timed_replays, engine_measures.timed_kernels = counted_calls, timed_kernels
-    harness.machine = str
-    multiprocessing.get_context = partial(lambda get, _: get("fork"), multiprocessing.get_context)
-    sys.argv = ["", "--json", "--rows", workload, "--engines", "f32", "int16"]
-    with (tmp_path / "report").open("w") as file, contextlib.redirect_stdout(file):
-        vllm_steps.main()
-    text = (tmp_path / "report").read_text()
-    rows = json.loads(text[text.rindex('{\n  "benchmark"') :])["rows"]
-    print(*rows, sep="\n")
+    rows = reported_rows(vllm_steps.main, tmp_path, "--rows", workload, "--engines", "f32", "int16")
     assert len(rows) == 5
     assert all(row["f32"] > 0 and row["int16"] > 0 for row in rows)
