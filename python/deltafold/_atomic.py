@@ -46,10 +46,14 @@ def _scratch_folder(target: Path) -> Iterator[Path]:
     folder = target.with_name(f".deltafold-{name}")
     lock_path = folder / "lock"
     while True:
-        folder.mkdir(mode=0o700, exist_ok=True)
+        # The writer before may remove the folder at any moment, even inside `exist_ok`'s check.
+        with suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
+        if folder.is_symlink():  # What it points to is not ours to empty.
+            raise OSError(errno.ENOTDIR, "A link is in the scratch folder's place", str(folder))
         try:
             lock = lock_path.open("w")
-        except FileNotFoundError:  # The writer before has just removed the folder.
+        except FileNotFoundError:
             continue
         with lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

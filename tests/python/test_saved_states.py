@@ -163,6 +163,34 @@ def test_saves_to_one_path_take_turns(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_save_starts_while_the_one_before_removes_its_folder(tmp_path, monkeypatch):
+    path, mkdir = tmp_path / "state", os.mkdir
+
+    def taken_then_removed(*_):
+        monkeypatch.setattr(os, "mkdir", mkdir)
+        raise FileExistsError
+
+    monkeypatch.setattr(os, "mkdir", taken_then_removed)
+    with _state_file.replacing(path) as draft:
+        draft.write_bytes(b"new")
+    assert os.mkdir is mkdir
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"new"]
+
+
+@pytest.mark.parametrize("linked", ["kept", "missing"])
+def test_a_link_in_the_scratch_folders_place_is_refused(tmp_path, linked):
+    path, kept = tmp_path / "state", tmp_path / "kept" / "file"
+    kept.parent.mkdir()
+    kept.touch()
+    with _state_file.replacing(path) as draft:
+        draft.write_bytes(b"old")
+    draft.parent.symlink_to(linked)
+    with pytest.raises(OSError, match="A link is in"):
+        used_cache(stack("cpu")).save(path)
+    assert kept.exists()
+    assert path.read_bytes() == b"old"
+
+
 def test_a_link_and_a_mode_are_kept(tmp_path):
     cache, file, link = used_cache(stack("cpu")), tmp_path / "file", tmp_path / "link"
     file.touch()
