@@ -4,6 +4,7 @@ The scheduler, the cache manager, the runner, its page copies and the models are
 """
 
 import atexit
+import functools
 import gc
 import importlib
 import multiprocessing
@@ -118,6 +119,9 @@ def _save_time():
     utils.KVBlockZeroer.zero_block_ids = lambda *_: None  # `Attention` reads only what it wrote.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+    # No kernel is compiled here, so the language need not be patched and restored at every call.
+    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+    interpreter._LangPatchScope.restore = lambda _: None
     for module in ("entrypoints.llm", "models.qwen3_5", "v1.worker.cpu_worker"):
         importlib.import_module(f"vllm.{module}")  # Once, for all the tests' processes.
     gc.freeze()
